@@ -1,0 +1,3 @@
+//! The private interface to the two back ends.
+
+mod cpu;

@@ -1,0 +1,143 @@
+//! The settings with which a device is opened.
+
+mod env;
+mod selector;
+
+use std::path::PathBuf;
+
+use crate::error::{Cause, ErrorKind, Outcome};
+pub use selector::DeviceSelector;
+
+/// Which copy streams are the compute stream. A merged stream is never created and costs no event.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct StreamMerge {
+    /// Uploads run on the compute stream.
+    pub host_to_device: bool,
+    /// Downloads run on the compute stream.
+    pub device_to_host: bool,
+    /// Copies between devices run on the compute stream.
+    pub device_to_device: bool,
+}
+
+impl StreamMerge {
+    /// One stream for everything.
+    pub const ALL: Self =
+        Self { host_to_device: true, device_to_host: true, device_to_device: true };
+}
+
+/// The most memory that a device's pool may hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum MemoryLimit {
+    /// All that the device has.
+    #[default]
+    Unlimited,
+    /// This many bytes.
+    Bytes(usize),
+    /// This share of the device's total memory: above 0 and at most 1.
+    Fraction(f64),
+    /// What is free when the device is opened, less this many bytes.
+    FreeLess(usize),
+}
+
+/// Settings for [`Device::open`](crate::Device::open).
+///
+/// Start from [`Config::default`] or [`Config::from_env`], then set fields.
+///
+/// ```
+/// use anabranch::{Config, Device, DeviceSelector, MemoryLimit};
+///
+/// let mut config = Config::from_env()?;
+/// config.device = DeviceSelector::Cpu;
+/// config.memory_limit = MemoryLimit::Bytes(1 << 30);
+/// let device = Device::open(config)?;
+/// # Ok::<(), anabranch::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The device to open. The default is a GPU if one works, else the CPU.
+    pub device: DeviceSelector,
+    /// The driver's numbers of the GPUs that `cuda:0`, `cuda:1`, … stand for. `None` means all.
+    pub visible_devices: Option<Vec<usize>>,
+    /// How many of the visible GPUs may be used. `None` means all.
+    pub gpu_count: Option<usize>,
+    /// Folders searched for NVIDIA's libraries before the usual places.
+    pub library_path: Vec<PathBuf>,
+    /// Where compiled kernels and tuned plans are kept. `None` keeps nothing on disk.
+    pub cache_dir: Option<PathBuf>,
+    /// Threads in the CPU pool, up to 1024. 0 means one for each usable core.
+    pub threads: usize,
+    /// The copy streams that are merged into the compute stream.
+    pub merge: StreamMerge,
+    /// The number of device-to-device streams, from 1 to 4.
+    pub copy_streams: usize,
+    /// 2 makes auxiliary streams fork; with 1 an auxiliary stream is its primary.
+    pub worker_streams: usize,
+    /// The limit of the device pool.
+    pub memory_limit: MemoryLimit,
+    /// Whether the device pool grows on demand. If not, it takes its whole limit at once; without a
+    /// limit it grows regardless.
+    pub memory_growth: bool,
+    /// The limit of the pinned pool in bytes. `None` means no limit.
+    pub pinned_limit: Option<usize>,
+    /// Whether the pinned pool grows on demand, in the sense of `memory_growth`.
+    pub pinned_growth: bool,
+    /// Wait for each operation as it is issued, so that a fault is blamed on the call that caused it.
+    pub debug_sync: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            device: DeviceSelector::Auto,
+            visible_devices: None,
+            gpu_count: None,
+            library_path: Vec::new(),
+            cache_dir: dirs::cache_dir().map(|dir| dir.join("anabranch")),
+            threads: 0,
+            merge: StreamMerge::default(),
+            copy_streams: 1,
+            worker_streams: 2,
+            memory_limit: MemoryLimit::Unlimited,
+            memory_growth: true,
+            pinned_limit: None,
+            pinned_growth: true,
+            debug_sync: false,
+        }
+    }
+}
+
+pub(crate) const MAX_THREADS: usize = 1024;
+
+impl Config {
+    pub(crate) fn validate(&self) -> Outcome {
+        for (name, value, low, high) in [
+            ("threads", self.threads, 0, MAX_THREADS),
+            ("copy_streams", self.copy_streams, 1, 4),
+            ("worker_streams", self.worker_streams, 1, 2),
+        ] {
+            if !(low..=high).contains(&value) {
+                return Err(setting(name, value, format!("from {low} to {high}")));
+            }
+        }
+        if let MemoryLimit::Fraction(share) = self.memory_limit
+            && !(share > 0.0 && share <= 1.0)
+        {
+            return Err(setting("memory_limit", share, "a fraction above 0 and at most 1"));
+        }
+        let visible = self.visible_devices.as_deref().unwrap_or_default();
+        if visible.iter().collect::<std::collections::HashSet<_>>().len() < visible.len() {
+            return Err(setting("visible_devices", format!("{visible:?}"), "free of repeats"));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn setting(name: &str, value: impl ToString, accepted: impl Into<String>) -> Cause {
+    Box::new(ErrorKind::Setting {
+        name: name.to_owned(),
+        value: value.to_string(),
+        accepted: accepted.into(),
+    })
+}

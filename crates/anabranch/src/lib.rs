@@ -1,0 +1,10 @@
+//! A device runtime for deep-learning software.
+
+mod backend;
+mod config;
+mod error;
+mod shape;
+
+pub use config::{Config, DeviceSelector, MemoryLimit, StreamMerge};
+pub use error::{Error, ErrorKind, Result};
+pub use shape::Layout;

@@ -1,0 +1,98 @@
+//! Checked descriptions of matrix products and convolutions, shared by both back ends.
+
+/// The order of a convolution's dimensions in memory, slowest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Layout {
+    /// Images are `[batch, channel, row, column]` and filters `[output, input, row, column]`.
+    #[default]
+    Nchw,
+    /// Images are `[batch, row, column, channel]` and filters `[output, row, column, input]`.
+    /// This is the faster layout on both back ends.
+    Nhwc,
+}
+
+/// The element type of a matrix product or convolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FloatKind {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl FloatKind {
+    pub(crate) fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+}
+
+/// The last step of an epilogue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Activation {
+    #[default]
+    Identity,
+    Relu,
+    /// The tanh approximation, which is the one cuBLASLt has.
+    Gelu,
+}
+
+/// How one row-major matrix of a batch lies in its array, in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatrixShape {
+    /// Rows and columns as stored, before any transpose.
+    pub rows: usize,
+    pub columns: usize,
+    /// The distance between rows: at least `columns`.
+    pub leading: usize,
+    /// The distance between the matrices of a batch. Zero shares one input matrix.
+    pub stride: usize,
+}
+
+/// `c = op(a) · op(b)`, where `op(a)` is `m × k` and `op(b)` is `k × n`, for each of `batch` sets.
+/// No two elements of `c` share a place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatmulShape {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub batch: usize,
+    pub transpose_a: bool,
+    pub transpose_b: bool,
+    pub a: MatrixShape,
+    pub b: MatrixShape,
+    pub c: MatrixShape,
+}
+
+/// A dense 2-D cross-correlation. Pairs are `[vertical, horizontal]`; no size is zero, and `groups`
+/// divides both channel counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ConvShape {
+    pub layout: Layout,
+    pub batch: usize,
+    pub in_channels: usize,
+    pub out_channels: usize,
+    pub groups: usize,
+    pub input: [usize; 2],
+    pub filter: [usize; 2],
+    pub output: [usize; 2],
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+}
+
+impl ConvShape {
+    pub fn input_len(&self) -> usize {
+        self.batch * self.in_channels * self.input[0] * self.input[1]
+    }
+
+    pub fn filter_len(&self) -> usize {
+        self.out_channels * (self.in_channels / self.groups) * self.filter[0] * self.filter[1]
+    }
+
+    pub fn output_len(&self) -> usize {
+        self.batch * self.out_channels * self.output[0] * self.output[1]
+    }
+}
