@@ -1,1 +1,77 @@
 //! Matrix products and convolutions on slices.
+//!
+//! Every operation is one blocked [`product`] of operands whose elements lie at
+//! `row offset + column offset`. Transposes, layouts, strides and filter windows are only different
+//! offsets, so no im2col matrix is ever built. The order of each sum depends on the shape alone,
+//! which makes results independent of the number of threads.
+
+mod conv;
+mod finish;
+mod kernel;
+mod matmul;
+mod pack;
+mod placement;
+mod product;
+mod real;
+mod scratch;
+mod simd;
+mod task;
+#[cfg(test)]
+mod tests;
+mod window;
+
+pub(crate) use real::Real;
+use simd::Isa;
+
+use crate::shape::{Activation, ConvShape, MatmulShape};
+
+/// What is applied to a result before it is rounded and stored.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Epilogue<'a, T> {
+    /// One value for each column of a product, or each output channel of a convolution.
+    pub bias: Option<&'a [T]>,
+    /// Laid out like the output.
+    pub residual: Option<&'a [T]>,
+    pub activation: Activation,
+}
+
+/// `c = activation(alpha · op(a) · op(b) + beta · c + residual + bias)`.
+///
+/// `c` is not read when `beta` is zero, and the gaps between its rows are never touched.
+pub(crate) fn matmul<T: Real>(
+    shape: &MatmulShape,
+    alpha: f32,
+    beta: f32,
+    a: &[T],
+    b: &[T],
+    epilogue: &Epilogue<T>,
+    c: &mut [T],
+) {
+    matmul::multiply(Isa::best(), shape, [alpha, beta], a, b, epilogue, c);
+}
+
+/// `y = activation(conv(x, w) + residual + bias)`.
+pub(crate) fn conv2d<T: Real>(
+    shape: &ConvShape,
+    x: &[T],
+    w: &[T],
+    epilogue: &Epilogue<T>,
+    y: &mut [T],
+) {
+    conv::forward(Isa::best(), shape, x, w, epilogue, y);
+}
+
+/// Overwrites `dx` with the gradient of a convolution's input.
+pub(crate) fn conv2d_backward_data<T: Real>(shape: &ConvShape, dy: &[T], w: &[T], dx: &mut [T]) {
+    conv::backward_data(Isa::best(), shape, dy, w, dx);
+}
+
+/// Overwrites `dw` with the gradient of a convolution's filter.
+pub(crate) fn conv2d_backward_filter<T: Real>(shape: &ConvShape, dy: &[T], x: &[T], dw: &mut [T]) {
+    conv::backward_filter(Isa::best(), shape, dy, x, dw);
+}
+
+/// Overwrites `db` with the gradient of a convolution's bias.
+pub(crate) fn conv2d_backward_bias<T: Real>(shape: &ConvShape, dy: &[T], db: &mut [T]) {
+    conv::backward_bias(Isa::best(), shape, dy, db);
+}
