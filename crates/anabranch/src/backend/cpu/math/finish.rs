@@ -1,5 +1,6 @@
 //! Applies the epilogue to finished sums and stores them.
 
+use std::ops::Range;
 use std::slice;
 
 use super::placement::is_run;
@@ -7,6 +8,8 @@ use super::real::map_lanes;
 use super::simd::{MAX_LANES, Simd};
 use super::{Epilogue, Real};
 use crate::shape::Activation;
+
+const CACHE_LINE: usize = 64;
 
 /// How sums become results: `activation(alpha · sum + beta · old + residual + bias)`.
 #[derive(Clone, Copy)]
@@ -63,6 +66,19 @@ impl<'a, T: Real> Writer<'a, T> {
         let skipped = matrix * finish.bias_stride + if finish.bias_by_row { row } else { column };
         let bias = finish.epilogue.bias.map(|bias| &bias[skipped..]);
         Self { finish, output, rows, columns, bias, is_run: is_run(columns) }
+    }
+
+    /// Starts fetching what [`write`](Self::write) will need for `rows`.
+    pub fn prefetch<S: Simd>(&self, simd: S, rows: Range<usize>) {
+        let residual = self.finish.epilogue.residual.map(<[T]>::as_ptr);
+        for &row in &self.rows[rows] {
+            for line in self.columns.chunks(CACHE_LINE / size_of::<T>()) {
+                simd.prefetch(self.output.0.wrapping_offset(row + line[0]));
+                if let Some(residual) = residual {
+                    simd.prefetch(residual.wrapping_offset(row + line[0]));
+                }
+            }
+        }
     }
 
     /// Finishes the rows from `first_row` on, whose `sums` lie `pitch` apart.

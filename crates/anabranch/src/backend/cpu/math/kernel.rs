@@ -2,6 +2,7 @@
 
 use super::Real;
 use super::pack::Block;
+use super::prefetch::{Ahead, INTERVAL};
 use super::simd::Simd;
 
 /// The most rows in a tile.
@@ -18,9 +19,10 @@ pub struct Sums<'a> {
 impl Sums<'_> {
     #[inline(always)]
     fn put<S: Simd>(&mut self, simd: S, row: usize, column: usize, vectors: &[S::Vector]) {
-        let to = &mut self.values[row * self.pitch + column..][..vectors.len() * S::LANES];
+        let Self { pitch, add, .. } = *self;
+        let to = &mut self.values[row * pitch + column..][..vectors.len() * S::LANES];
         for (to, &vector) in to.chunks_exact_mut(S::LANES).zip(vectors) {
-            simd.store(if self.add { simd.add(vector, simd.load(to)) } else { vector }, to);
+            simd.store(if add { simd.add(vector, simd.load(to)) } else { vector }, to);
         }
     }
 }
@@ -30,7 +32,13 @@ impl Sums<'_> {
 /// # Safety
 ///
 /// Every element of `a` must lie in its slice.
-pub unsafe fn broadcast<S: Simd>(simd: S, a: Block<f32>, panel: &[f32], sums: &mut Sums) {
+pub unsafe fn broadcast<S: Simd>(
+    simd: S,
+    a: &Block<f32>,
+    panel: &[f32],
+    sums: &mut Sums,
+    ahead: &Ahead,
+) {
     for column in (0..sums.pitch).step_by(S::TILE_VECTORS * S::LANES) {
         macro_rules! tile_of {
             ($($rows:literal)+) => {
@@ -46,18 +54,20 @@ pub unsafe fn broadcast<S: Simd>(simd: S, a: Block<f32>, panel: &[f32], sums: &m
             };
         }
         let tile = tile_of!(1 2 3 4 5 6);
+        let ahead = if column == 0 { ahead } else { &Ahead::NONE };
         // SAFETY: the caller's promise.
-        unsafe { tile(simd, a, panel, column, sums) };
+        unsafe { tile(simd, a, panel, column, sums, ahead) };
     }
 }
 
 /// [`broadcast`] for `ROWS` rows and the `VECTORS` vectors from `column`.
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    a: Block<f32>,
+    a: &Block<f32>,
     panel: &[f32],
     column: usize,
     sums: &mut Sums,
+    ahead: &Ahead,
 ) {
     simd.vectorize(
         #[inline(always)]
@@ -70,21 +80,24 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
             }
             let mut tile = [[simd.splat(0.0); VECTORS]; ROWS];
             let mut at = column;
-            for &k in a.depth {
-                let mut b = [simd.splat(0.0); VECTORS];
-                for (v, b) in b.iter_mut().enumerate() {
-                    let start = at + v * S::LANES;
-                    // SAFETY: the assertion puts these columns of each depth's row in the panel.
-                    *b = simd.load(unsafe { panel.get_unchecked(start..start + S::LANES) });
-                }
-                for i in 0..ROWS {
-                    // SAFETY: this is an element of `a`.
-                    let a = simd.splat(unsafe { *rows[i].wrapping_offset(k) });
-                    for v in 0..VECTORS {
-                        tile[i][v] = simd.mul_add(a, b[v], tile[i][v]);
+            for (interval, depth) in a.depth.chunks(INTERVAL).enumerate() {
+                ahead.fetch(simd, a.data.as_ptr().wrapping_offset(depth[0]), interval);
+                for &k in depth {
+                    let mut b = [simd.splat(0.0); VECTORS];
+                    for (v, b) in b.iter_mut().enumerate() {
+                        let start = at + v * S::LANES;
+                        // SAFETY: the assertion puts these columns of each depth's row in the panel.
+                        *b = simd.load(unsafe { panel.get_unchecked(start..start + S::LANES) });
                     }
+                    for i in 0..ROWS {
+                        // SAFETY: this is an element of `a`.
+                        let a = simd.splat(unsafe { *rows[i].wrapping_offset(k) });
+                        for v in 0..VECTORS {
+                            tile[i][v] = simd.mul_add(a, b[v], tile[i][v]);
+                        }
+                    }
+                    at += pitch;
                 }
-                at += pitch;
             }
             for (i, row) in tile.iter().enumerate() {
                 sums.put(simd, i, column, row);

@@ -11,6 +11,7 @@ mod kernel;
 mod matmul;
 mod pack;
 mod placement;
+mod prefetch;
 mod product;
 mod real;
 mod scratch;

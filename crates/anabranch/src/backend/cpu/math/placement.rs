@@ -53,8 +53,13 @@ impl Axis {
         self.0[2].stride.unsigned_abs()
     }
 
+    /// The distance between neighbours, if it is always the same.
+    pub fn even_step(&self) -> Option<isize> {
+        (self.0[2].len == self.len()).then_some(self.0[2].stride)
+    }
+
     pub fn is_contiguous(&self) -> bool {
-        self.0[2].stride == 1 && self.0[2].len == self.len()
+        self.even_step() == Some(1)
     }
 
     /// Fills `offsets` with `base` plus the offsets of the indices from `first` on.
@@ -67,9 +72,13 @@ impl Axis {
         let (mut i, mut j) = (line / middle.len, line % middle.len);
         while !offsets.is_empty() {
             let (run, rest) = offsets.split_at_mut(offsets.len().min(inner.len - k));
-            let start = base + i as isize * outer.stride + j as isize * middle.stride;
-            for (offset, k) in run.iter_mut().zip(k..) {
-                *offset = start + k as isize * inner.stride;
+            let mut next = base
+                + i as isize * outer.stride
+                + j as isize * middle.stride
+                + k as isize * inner.stride;
+            for offset in run {
+                *offset = next;
+                next += inner.stride;
             }
             (i, j) = if j + 1 == middle.len { (i + 1, 0) } else { (i, j + 1) };
             (k, offsets) = (0, rest);

@@ -4,12 +4,14 @@
 //! offsets, unless it needs converting or would thrash the cache.
 
 use std::ops::Range;
+use std::ptr;
 
 use super::Real;
 use super::finish::{Finish, SharedOutput, Writer};
 use super::kernel::{self, DOTS, Sums, TILE_ROWS};
 use super::pack::{Block, pack};
 use super::placement::Axis;
+use super::prefetch::{Ahead, INTERVAL, Streams};
 use super::product::Product;
 use super::scratch::with_scratch;
 use super::simd::Simd;
@@ -71,8 +73,8 @@ impl<T: Real> Task<'_, T> {
                 self.by_dots(simd, a_rows, b_rows, &mut sums, pitch);
                 write(0, &sums[..rows.len() * pitch]);
             } else {
-                // SAFETY: the product was checked, and the tables are those of its operands.
-                unsafe { self.by_tiles(simd, a_rows, b_rows, pitch, &write) };
+                // SAFETY: the caller's promise, and all of these were made for this task.
+                unsafe { self.by_tiles(simd, a_rows, b_rows, pitch, &writer) };
             }
         });
     }
@@ -97,82 +99,105 @@ impl<T: Real> Task<'_, T> {
         }
     }
 
-    /// Passes each tile's first row and its sums to `write`, while they are still in cache.
+    /// Finishes each tile as soon as its sums are complete, while they are still in cache.
     ///
     /// # Safety
     ///
-    /// The product must have been checked, and the tables must be those of the task's rows.
-    unsafe fn by_tiles<S: Simd>(
+    /// As for [`run`](Self::run), and the tables and `writer` must be the task's own.
+    unsafe fn by_tiles<S: Simd, U: Real>(
         &self,
         simd: S,
         a_rows: &[isize],
         b_rows: &[isize],
         pitch: usize,
-        write: &dyn Fn(usize, &[f32]),
+        writer: &Writer<U>,
     ) {
         let Product { a, b, lanewise, .. } = self.product;
         let depth = a.place.columns.len();
-        let step = depth.div_ceil(depth.div_ceil(MAX_DEPTH)).next_multiple_of(16);
+        let step = depth.div_ceil(depth.div_ceil(MAX_DEPTH)).next_multiple_of(INTERVAL);
         // With one pass over the depth, no sums outlive their tile, and all tiles share a place.
         let (sums_rows, sums_pitch) =
             if depth > step { (a_rows.len(), pitch) } else { (TILE_ROWS, 0) };
         let in_place = T::as_f32(a.data).filter(|_| a.place.columns.step() < FAR_STEP);
         let group_rows = if in_place.is_some() || *lanewise { MAX_ROWS } else { PACKED_ROWS };
+        let shift = if *lanewise { self.columns.start as isize } else { 0 };
+        let streams_per_tile = MAX_COLUMNS.div_ceil(a_rows.len().div_ceil(TILE_ROWS));
+        let (mut tables, mut streams) = ([0; 2 * MAX_DEPTH], [ptr::null(); MAX_COLUMNS]);
 
         with_scratch(step * (pitch + PACKED_ROWS) + sums_rows * pitch, |scratch| {
             let (panel, scratch) = scratch.split_at_mut(step * pitch);
             let (packed, sums) = scratch.split_at_mut(step * PACKED_ROWS);
-            with_scratch(2 * step, |tables| {
-                for start in (0..depth).step_by(step) {
-                    let (range, mut tables) = (start..depth.min(start + step), &mut *tables);
-                    let shift = if *lanewise { self.columns.start as isize } else { 0 };
-                    let a_depth = table(&mut tables, &a.place.columns, shift, &range);
-                    let b_depth = table(&mut tables, &b.place.columns, 0, &range);
-                    // SAFETY: these are elements of `b`, which was checked.
-                    unsafe {
-                        pack(
-                            simd,
-                            Block { data: b.data, lines: b_rows, depth: b_depth },
-                            panel,
-                            pitch,
-                        )
-                    };
+            for start in (0..depth).step_by(step) {
+                let (range, mut tables) = (start..depth.min(start + step), &mut tables[..]);
+                let a_depth = table(&mut tables, &a.place.columns, shift, &range);
+                let b_depth = table(&mut tables, &b.place.columns, 0, &range);
+                // SAFETY: these are elements of `b`, which was checked.
+                unsafe {
+                    pack(simd, Block { data: b.data, lines: b_rows, depth: b_depth }, panel, pitch)
+                };
+                let (next_columns, next_depth) = self.block_after(range.end);
+                let mut streams =
+                    Streams::new(b, self.matrix, next_columns, next_depth, &mut streams);
 
-                    for (group, lines) in a_rows.chunks(group_rows).enumerate() {
-                        let block = Block { data: a.data, lines, depth: a_depth };
-                        let wide = match in_place {
-                            _ if *lanewise => None,
-                            Some(data) => Some(Block { data, lines, depth: a_depth }),
-                            // SAFETY: these are elements of `a`, which was checked.
-                            None => Some(unsafe { pack_rows(simd, block, packed) }),
-                        };
-                        for tile in tiles(lines.len()) {
-                            let row = group * group_rows + tile.start;
-                            let values = &mut sums[row * sums_pitch..][..tile.len() * pitch];
-                            let mut sums = Sums { values, pitch, add: start > 0 };
-                            // SAFETY: the tile is part of `a`, which was checked (with room for
-                            // every column if lanewise), or of its packed copy.
+                for (group, lines) in a_rows.chunks(group_rows).enumerate() {
+                    let block = Block { data: a.data, lines, depth: a_depth };
+                    let wide = match in_place {
+                        _ if *lanewise => None,
+                        Some(data) => Some(Block { data, lines, depth: a_depth }),
+                        // SAFETY: these are elements of `a`, which was checked.
+                        None => Some(unsafe { pack_rows(simd, block, packed) }),
+                    };
+                    for tile in tiles(lines.len()) {
+                        let row = group * group_rows + tile.start;
+                        let values = &mut sums[row * sums_pitch..][..tile.len() * pitch];
+                        let mut sums = Sums { values, pitch, add: start > 0 };
+                        if range.end == depth {
+                            writer.prefetch(simd, row..row + tile.len());
+                        }
+                        if let Some(wide) = wide {
+                            let rows = &wide.lines[tile.end..lines.len().min(tile.end + TILE_ROWS)];
+                            let ahead = Ahead { rows, b: streams.take(streams_per_tile) };
+                            // SAFETY: the tile is part of `a`, which was checked, or of its copy.
                             unsafe {
-                                if let Some(wide) = wide {
-                                    kernel::broadcast(simd, wide.select(tile), panel, &mut sums);
-                                } else {
-                                    kernel::lanewise(
-                                        simd,
-                                        block.select(tile),
-                                        b_rows.len(),
-                                        panel,
-                                        &mut sums,
-                                    );
-                                }
-                            }
-                            if range.end == depth {
-                                write(row, sums.values);
-                            }
+                                kernel::broadcast(
+                                    simd,
+                                    &wide.select(tile),
+                                    panel,
+                                    &mut sums,
+                                    &ahead,
+                                )
+                            };
+                        } else {
+                            // SAFETY: `a` was checked, with room for every column.
+                            unsafe {
+                                kernel::lanewise(
+                                    simd,
+                                    block.select(tile),
+                                    b_rows.len(),
+                                    panel,
+                                    &mut sums,
+                                )
+                            };
+                        }
+                        if range.end == depth {
+                            // SAFETY: the caller's promise.
+                            unsafe { writer.write(simd, row, sums.values, pitch) };
                         }
                     }
                 }
-            });
+            }
         });
+    }
+
+    /// The columns and first depth of the block of `b` that this thread is likely to pack after the
+    /// one that ends at `depth`. Threads take neighbouring panels in turn.
+    fn block_after(&self, depth: usize) -> (Range<usize>, usize) {
+        let (b, end) = (self.product.b.place, self.columns.end);
+        if depth < b.columns.len() {
+            (self.columns.clone(), depth)
+        } else {
+            (end..b.rows.len().min(end + MAX_COLUMNS), 0)
+        }
     }
 }
 
