@@ -6,7 +6,7 @@ use super::finish::Finish;
 use super::placement::{Axis, Dim, Placement};
 use super::product::{Operand, Product};
 use super::scratch::with_scratch;
-use super::simd::Isa;
+use super::simd::{Isa, MAX_LANES};
 use super::window::{Images, Window};
 use super::{Epilogue, Real};
 use crate::shape::{ConvShape, Layout};
@@ -98,7 +98,10 @@ pub fn backward_filter<T: Real>(isa: Isa, shape: &ConvShape, dy: &[T], x: &[T], 
                 lanewise: false,
             };
             let product = product.lanewise_if_possible();
-            if product.lanewise { product } else { product.transposed() }.run(isa, finish, sums);
+            // Vectors along a patch store whole, but a short patch would leave most lanes empty.
+            let (patch, outputs) = (product.c.rows.len(), product.c.columns.len());
+            let along_outputs = product.lanewise || patch < outputs.min(2 * MAX_LANES);
+            if along_outputs { product } else { product.transposed() }.run(isa, finish, sums);
         });
     });
 }

@@ -50,7 +50,8 @@ pub struct Writer<'a, T> {
     columns: &'a [isize],
     /// Starts at the task's first row or column.
     bias: Option<&'a [T]>,
-    is_run: bool,
+    /// Whether [`write_plain`](Self::write_plain) can do the job.
+    is_plain: bool,
 }
 
 impl<'a, T: Real> Writer<'a, T> {
@@ -65,15 +66,21 @@ impl<'a, T: Real> Writer<'a, T> {
         let [matrix, row, column] = first;
         let skipped = matrix * finish.bias_stride + if finish.bias_by_row { row } else { column };
         let bias = finish.epilogue.bias.map(|bias| &bias[skipped..]);
-        Self { finish, output, rows, columns, bias, is_run: is_run(columns) }
+        let is_plain = is_run(columns)
+            && finish.alpha == 1.0
+            && finish.beta == 0.0
+            && !(finish.bias_by_row && bias.is_some())
+            && finish.epilogue.activation != Activation::Gelu;
+        Self { finish, output, rows, columns, bias, is_plain }
     }
 
     /// Starts fetching what [`write`](Self::write) will need for `rows`.
     pub fn prefetch<S: Simd>(&self, simd: S, rows: Range<usize>) {
         let residual = self.finish.epilogue.residual.map(<[T]>::as_ptr);
-        for &row in &self.rows[rows] {
-            for line in self.columns.chunks(CACHE_LINE / size_of::<T>()) {
-                simd.prefetch(self.output.0.wrapping_offset(row + line[0]));
+        let (output, rows) = (self.output.0, &self.rows[rows]);
+        for line in self.columns.chunks(CACHE_LINE / size_of::<T>()) {
+            for &row in rows {
+                simd.prefetch(output.wrapping_offset(row + line[0]));
                 if let Some(residual) = residual {
                     simd.prefetch(residual.wrapping_offset(row + line[0]));
                 }
@@ -88,6 +95,10 @@ impl<'a, T: Real> Writer<'a, T> {
     /// Every row offset plus column offset must lie in the output and in the residual, and nothing
     /// else may be using those places of the output.
     pub unsafe fn write<S: Simd>(&self, simd: S, first_row: usize, sums: &[f32], pitch: usize) {
+        if self.is_plain && self.columns.len() == pitch {
+            // SAFETY: the caller's promise.
+            return unsafe { self.write_plain(simd, first_row, sums) };
+        }
         simd.vectorize(
             #[inline(always)]
             || {
@@ -96,7 +107,7 @@ impl<'a, T: Real> Writer<'a, T> {
                     // SAFETY: the caller's promise. The first call has a constant width, so it
                     // compiles to plain loads and stores.
                     unsafe {
-                        if columns.len() == S::LANES && (self.is_run || is_run(columns)) {
+                        if columns.len() == S::LANES && is_run(columns) {
                             self.write_strip(
                                 simd,
                                 first,
@@ -115,6 +126,41 @@ impl<'a, T: Real> Writer<'a, T> {
                         } else {
                             self.write_strip(simd, first, Strip::Scattered(columns), sums, pitch);
                         }
+                    }
+                }
+            },
+        );
+    }
+
+    /// [`write`](Self::write) for the usual layer, in whole vectors of neighbouring columns. Where
+    /// the depth is small, the general loop's branches would cost as much as the sums.
+    unsafe fn write_plain<S: Simd>(&self, simd: S, first_row: usize, sums: &[f32]) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let Epilogue { residual, activation, .. } = self.finish.epilogue;
+                let floor = simd.splat(if activation == Activation::Relu {
+                    0.0
+                } else {
+                    f32::NEG_INFINITY
+                });
+                let (output, first, width) = (self.output.0, self.columns[0], self.columns.len());
+                let bias = self.bias.map(|bias| &bias[..width]);
+                for (&row, sums) in self.rows[first_row..].iter().zip(sums.chunks(width)) {
+                    for (strip, sum) in sums.chunks_exact(S::LANES).enumerate() {
+                        let column = strip * S::LANES;
+                        let strip = Strip::Run(first + column as isize, S::LANES);
+                        let mut value = simd.load(sum);
+                        if let Some(residual) = residual {
+                            // SAFETY: these places lie in the residual.
+                            value = simd
+                                .add(value, unsafe { strip.load(simd, residual.as_ptr(), row) });
+                        }
+                        if let Some(bias) = bias {
+                            value = simd.add(value, T::load(simd, &bias[column..][..S::LANES]));
+                        }
+                        // SAFETY: these places lie in the output and are this task's alone.
+                        unsafe { strip.store(simd, simd.max(floor, value), output, row) };
                     }
                 }
             },
@@ -179,8 +225,8 @@ impl Strip<'_> {
     #[inline(always)]
     unsafe fn load<S: Simd, T: Real>(self, simd: S, data: *const T, row: isize) -> S::Vector {
         match self {
-            // SAFETY: the caller's promise.
             Self::Run(first, len) => {
+                // SAFETY: the caller's promise.
                 T::load(simd, unsafe { slice::from_raw_parts(data.offset(row + first), len) })
             }
             Self::Scattered(columns) => {

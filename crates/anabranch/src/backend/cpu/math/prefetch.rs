@@ -1,7 +1,7 @@
 //! Fetches what the next tiles will read while the current one computes.
 //!
 //! At batch 1 a network's weights come from main memory, in pieces too short for the processor to
-//! predict. Packing them would stall for a sixth of the whole time if nothing asked for them early.
+//! predict. Packing them would stall if nothing asked for them early.
 
 use std::ops::Range;
 

@@ -10,7 +10,7 @@ use super::Real;
 use super::finish::{Finish, SharedOutput, Writer};
 use super::kernel::{self, DOTS, Sums, TILE_ROWS};
 use super::pack::{Block, pack};
-use super::placement::Axis;
+use super::placement::{Axis, is_run};
 use super::prefetch::{Ahead, INTERVAL, Streams};
 use super::product::Product;
 use super::scratch::with_scratch;
@@ -118,8 +118,13 @@ impl<T: Real> Task<'_, T> {
         // With one pass over the depth, no sums outlive their tile, and all tiles share a place.
         let (sums_rows, sums_pitch) =
             if depth > step { (a_rows.len(), pitch) } else { (TILE_ROWS, 0) };
-        let in_place = T::as_f32(a.data).filter(|_| a.place.columns.step() < FAR_STEP);
-        let group_rows = if in_place.is_some() || *lanewise { MAX_ROWS } else { PACKED_ROWS };
+        let a_in_place = T::as_f32(a.data).filter(|_| a.place.columns.step() < FAR_STEP);
+        let is_panel = b_rows.len() == pitch
+            && is_run(b_rows)
+            && b.place.columns.even_step() == Some(pitch as isize);
+        // In place, vectors may straddle cache lines, which costs more than a copy if they are read often.
+        let b_in_place = T::as_f32(b.data).filter(|_| is_panel && a_rows.len() <= 2 * TILE_ROWS);
+        let group_rows = if a_in_place.is_some() || *lanewise { MAX_ROWS } else { PACKED_ROWS };
         let shift = if *lanewise { self.columns.start as isize } else { 0 };
         let streams_per_tile = MAX_COLUMNS.div_ceil(a_rows.len().div_ceil(TILE_ROWS));
         let (mut tables, mut streams) = ([0; 2 * MAX_DEPTH], [ptr::null(); MAX_COLUMNS]);
@@ -131,9 +136,19 @@ impl<T: Real> Task<'_, T> {
                 let (range, mut tables) = (start..depth.min(start + step), &mut tables[..]);
                 let a_depth = table(&mut tables, &a.place.columns, shift, &range);
                 let b_depth = table(&mut tables, &b.place.columns, 0, &range);
-                // SAFETY: these are elements of `b`, which was checked.
-                unsafe {
-                    pack(simd, Block { data: b.data, lines: b_rows, depth: b_depth }, panel, pitch)
+                let panel = if let Some(data) = b_in_place {
+                    &data[(b_rows[0] + b_depth[0]) as usize..]
+                } else {
+                    // SAFETY: these are elements of `b`, which was checked.
+                    unsafe {
+                        pack(
+                            simd,
+                            Block { data: b.data, lines: b_rows, depth: b_depth },
+                            panel,
+                            pitch,
+                        )
+                    };
+                    &*panel
                 };
                 let (next_columns, next_depth) = self.block_after(range.end);
                 let mut streams =
@@ -141,7 +156,7 @@ impl<T: Real> Task<'_, T> {
 
                 for (group, lines) in a_rows.chunks(group_rows).enumerate() {
                     let block = Block { data: a.data, lines, depth: a_depth };
-                    let wide = match in_place {
+                    let wide = match a_in_place {
                         _ if *lanewise => None,
                         Some(data) => Some(Block { data, lines, depth: a_depth }),
                         // SAFETY: these are elements of `a`, which was checked.

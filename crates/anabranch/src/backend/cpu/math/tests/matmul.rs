@@ -78,7 +78,9 @@ fn check_many_shapes<T: Tested>() {
         let shape = spaced(random, sizes, batch, transposes);
         check_shape::<T>(random, &shape);
     }
-    for sizes in [[413, 19, 70], [55, 70, 801], [1, 203, 517], [3, 66, 130], [150, 1, 403]] {
+    for sizes in
+        [[413, 19, 70], [200, 32, 400], [55, 70, 801], [1, 203, 517], [3, 66, 130], [150, 1, 403]]
+    {
         for transposes in [[false, false], [false, true], [true, false], [true, true]] {
             let shape = spaced(random, sizes, 1, transposes);
             check_shape::<T>(random, &shape);
