@@ -44,7 +44,8 @@ pub fn load(path: &Path) -> Result<Vec<u8>> {
 /// [`SIDE`]×[`SIDE`] RGB pixels, row by row.
 ///
 /// The image is turned as its EXIF data says and laid over white. Unless it already has the right
-/// size, it is then scaled and cropped as timm does for evaluation.
+/// size, it is then scaled and cropped as timm does for evaluation. TIFF files with a palette are
+/// not supported.
 pub fn decode(bytes: &[u8]) -> Result<Vec<u8>> {
     ensure!(!bytes.is_empty(), "the file is empty");
     let format = image::guess_format(bytes)

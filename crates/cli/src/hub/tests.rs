@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::sync::mpsc::{self, Receiver};
@@ -25,14 +26,14 @@ impl Fixture {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());
         let (log, requests) = mpsc::channel();
-        let mut replies = replies.to_vec().into_iter();
+        let mut replies = VecDeque::from(replies.to_vec());
         thread::spawn(move || {
             for stream in listener.incoming() {
                 let mut stream = stream.unwrap();
                 let lines = BufReader::new(&stream).lines().map(Result::unwrap);
                 let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
                 log.send(head[0].clone()).unwrap();
-                let reply = replies.next().unwrap_or_default();
+                let reply = replies.pop_front().unwrap_or_default();
                 stream.write_all(reply.trim_end_matches(STALL).as_bytes()).unwrap();
                 if reply.ends_with(STALL) {
                     let _ = stream.read(&mut [0]);
