@@ -3,6 +3,7 @@
 mod backend;
 mod config;
 mod error;
+pub mod formats;
 mod shape;
 
 pub use config::{Config, DeviceSelector, MemoryLimit, StreamMerge};
