@@ -1,7 +1,10 @@
 //! The error type of every device call.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::panic::Location;
+
+use parking_lot::RwLock;
 
 /// The result of a device call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,6 +17,12 @@ pub struct Error {
 }
 
 impl Error {
+    /// An error of your own, to return from a capture or from foreign code.
+    #[track_caller]
+    pub fn other(message: impl fmt::Display) -> Self {
+        Call::new("Error::other").blame(Box::new(ErrorKind::Other { message: message.to_string() }))
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> &ErrorKind {
         &self.kind
@@ -188,7 +197,7 @@ pub enum ErrorKind {
         /// The size of each parameter in the compiled code.
         actual: Vec<usize>,
     },
-    /// A kernel's CPU body panicked. Like a fault on a GPU, this ends all work on the device.
+    /// A kernel's CPU body or a host function panicked. Like a fault on a GPU, this ends all work on the device.
     #[error("kernel {kernel} panicked: {message}")]
     #[non_exhaustive]
     KernelPanicked {
@@ -200,6 +209,19 @@ pub enum ErrorKind {
     /// Device work conflicts with a live host borrow of a pinned array.
     #[error("the host has borrowed a pinned array that this operation uses; drop the guard first")]
     HostBorrowed,
+    /// The call needs recorded work to have run, or is otherwise impossible in a capture.
+    #[error("this cannot be done in a capture, whose work runs only when the graph is replayed")]
+    IllegalInCapture,
+    /// The device was opened by a process of which this one is a fork.
+    #[error("a forked child cannot use its parent's devices")]
+    Forked,
+    /// Made by [`Error::other`].
+    #[error("{message}")]
+    #[non_exhaustive]
+    Other {
+        /// The message.
+        message: String,
+    },
     /// The device cannot do this.
     #[error("{reason}")]
     #[non_exhaustive]
@@ -271,4 +293,15 @@ impl Call {
     pub fn blame(self, kind: Cause) -> Error {
         Error { kind, call: self }
     }
+}
+
+/// A lasting copy of an operation's name. Each distinct name is stored once.
+pub(crate) fn intern(name: &str) -> &'static str {
+    static NAMES: RwLock<BTreeSet<&'static str>> = RwLock::new(BTreeSet::new());
+    if let Some(&known) = NAMES.read().get(name) {
+        return known;
+    }
+    let copy = &*String::leak(name.to_owned());
+    NAMES.write().insert(copy);
+    copy
 }

@@ -51,6 +51,22 @@ pub(crate) struct MatrixShape {
     pub stride: usize,
 }
 
+impl MatrixShape {
+    pub fn dense(rows: usize, columns: usize) -> Self {
+        Self { rows, columns, leading: columns, stride: rows.saturating_mul(columns) }
+    }
+
+    /// The elements from the first of a batch to its last, or `usize::MAX` if that overflows.
+    pub fn span(&self, batch: usize) -> usize {
+        if batch == 0 || self.rows == 0 || self.columns == 0 {
+            return 0;
+        }
+        let last_matrix = (batch - 1).saturating_mul(self.stride);
+        let last_row = (self.rows - 1).saturating_mul(self.leading);
+        last_matrix.saturating_add(last_row).saturating_add(self.columns)
+    }
+}
+
 /// `c = op(a) · op(b)`, where `op(a)` is `m × k` and `op(b)` is `k × n`, for each of `batch` sets.
 /// No two elements of `c` share a place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

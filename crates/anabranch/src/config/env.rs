@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use super::{Config, DeviceSelector, MAX_THREADS, MemoryLimit, StreamMerge, setting};
+use super::{Config, DeviceSelector, MAX_THREADS, MemoryLimit, StreamMerge, Tuning, setting};
 use crate::error::{Call, Outcome, Result};
 
 impl Config {
@@ -19,6 +19,7 @@ impl Config {
     /// | `ANABRANCH_WORKER_STREAMS` | 1 or 2; if unset, `MXNET_GPU_WORKER_NSTREAMS` counts |
     /// | `ANABRANCH_MEMORY_LIMIT` | a size such as `512MiB`, or a share such as `80%` |
     /// | `ANABRANCH_PINNED_LIMIT` | a size |
+    /// | `ANABRANCH_TUNING` | `off`, `deterministic`, `quick`, `thorough` |
     /// | `ANABRANCH_DEBUG_SYNC` | `1`, `true`, `on`, `yes` or their opposites |
     #[track_caller]
     pub fn from_env() -> Result<Self> {
@@ -51,6 +52,8 @@ impl Config {
         env.set(&mut config.memory_limit, "ANABRANCH_MEMORY_LIMIT", &limits, limit)?;
         let pinned = |text: &str| size(text).map(Some);
         env.set(&mut config.pinned_limit, "ANABRANCH_PINNED_LIMIT", sizes, pinned)?;
+        let tunings = "off, deterministic, quick or thorough";
+        env.set(&mut config.tuning, "ANABRANCH_TUNING", tunings, tuning)?;
         let switches = "1, true, on, yes, 0, false, off or no";
         env.set(&mut config.debug_sync, "ANABRANCH_DEBUG_SYNC", switches, switch)?;
         Ok(config)
@@ -91,6 +94,16 @@ fn switch(text: &str) -> Option<bool> {
     match text {
         "1" | "true" | "on" | "yes" => Some(true),
         "0" | "false" | "off" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+fn tuning(text: &str) -> Option<Tuning> {
+    match text {
+        "off" => Some(Tuning::Off),
+        "deterministic" => Some(Tuning::Deterministic),
+        "quick" => Some(Tuning::Quick),
+        "thorough" => Some(Tuning::Thorough),
         _ => None,
     }
 }

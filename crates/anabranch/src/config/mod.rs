@@ -40,6 +40,21 @@ pub enum MemoryLimit {
     FreeLess(usize),
 }
 
+/// How the plans of matrix products and convolutions on a GPU are chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Tuning {
+    /// Take the library's first suggestion. This suits programs whose shapes keep changing.
+    Off,
+    /// Take the first suggestion that gives the same bits on every run.
+    Deterministic,
+    /// Time the likeliest candidates when a shape is first used.
+    #[default]
+    Quick,
+    /// Time all candidates, also those that must be compiled first. This can take many seconds a shape.
+    Thorough,
+}
+
 /// Settings for [`Device::open`](crate::Device::open).
 ///
 /// Start from [`Config::default`] or [`Config::from_env`], then set fields.
@@ -83,6 +98,8 @@ pub struct Config {
     pub pinned_limit: Option<usize>,
     /// Whether the pinned pool grows on demand, in the sense of `memory_growth`.
     pub pinned_growth: bool,
+    /// How plans are chosen on a GPU.
+    pub tuning: Tuning,
     /// Wait for each operation as it is issued, so that a fault is blamed on the call that caused it.
     pub debug_sync: bool,
 }
@@ -103,6 +120,7 @@ impl Default for Config {
             memory_growth: true,
             pinned_limit: None,
             pinned_growth: true,
+            tuning: Tuning::Quick,
             debug_sync: false,
         }
     }
@@ -111,6 +129,17 @@ impl Default for Config {
 pub(crate) const MAX_THREADS: usize = 1024;
 
 impl Config {
+    /// The driver's numbers of the GPUs that may be used, out of `count`.
+    pub(crate) fn visible_among(&self, count: usize) -> Outcome<Vec<usize>> {
+        let mut visible = self.visible_devices.clone().unwrap_or_else(|| (0..count).collect());
+        if visible.iter().any(|&ordinal| ordinal >= count) {
+            let accepted = format!("numbers below {count}, the number of GPUs");
+            return Err(setting("visible_devices", format!("{visible:?}"), accepted));
+        }
+        visible.truncate(self.gpu_count.unwrap_or(usize::MAX));
+        Ok(visible)
+    }
+
     pub(crate) fn validate(&self) -> Outcome {
         for (name, value, low, high) in [
             ("threads", self.threads, 0, MAX_THREADS),

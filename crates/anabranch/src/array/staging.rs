@@ -1,0 +1,183 @@
+//! Copies between arrays and ordinary host memory, through pinned slots.
+//!
+//! The driver copies pageable memory on one thread, and may block behind other work while it does.
+//! Here several threads each fill one slot while the device drains another.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use super::{Array, AsView, AsViewMut, PinnedArray, View};
+use crate::device::Access;
+use crate::error::{Call, Outcome, Result, check_len, system};
+use crate::stream::{Pending, Stream};
+
+/// Small enough to stay in a core's cache between the host's copy and the device's.
+const SLOT: usize = 1 << 20;
+/// A thread is worth starting for this many bytes. Less than that is staged in one piece.
+const THREAD_SHARE: usize = 4 << 20;
+/// More threads than this only compete for memory bandwidth.
+const MOST_THREADS: usize = 12;
+
+impl Stream {
+    /// A new array that holds a copy of `values`. See [`upload`](Self::upload).
+    #[track_caller]
+    pub fn array_from<T: Pod>(&self, values: &[T]) -> Result<Array<T>> {
+        Call::run("array_from", |call| self.uploaded(call, values))
+    }
+
+    /// Copies `values` to an array or view of the same length, and returns once they may be reused.
+    ///
+    /// Up to 4 MiB are set aside at once. More are fed to the device in pieces, so the call then
+    /// lasts until this stream has taken most of them. In a capture, the graph keeps a copy.
+    #[track_caller]
+    pub fn upload<T: Pod>(&self, values: &[T], to: &mut impl AsViewMut<T>) -> Result<()> {
+        let to = to.as_view_mut();
+        Call::run("upload", |call| {
+            check_len("the destination", values.len(), to.len())?;
+            self.stage_in(call, super::bytes_of(values), to.write())
+        })
+    }
+
+    /// Copies an array or view to a slice of the same length, and blocks until it is there.
+    #[track_caller]
+    pub fn download<T: Pod>(&self, from: &impl AsView<T>, values: &mut [T]) -> Result<()> {
+        let from = from.as_view();
+        Call::run("download", |call| {
+            check_len("the destination", from.len(), values.len())?;
+            self.stage_out(call, from.read(), super::bytes_of_mut(values))
+        })
+    }
+
+    /// Starts to copy an array or view to a new `Vec`, without blocking.
+    ///
+    /// All of it passes through pinned memory at once; [`download`](Self::download) needs little.
+    #[track_caller]
+    pub fn to_vec<T: Pod>(&self, from: &impl AsView<T>) -> Result<Pending<Vec<T>>> {
+        let from = from.as_view();
+        Call::run("to_vec", |call| {
+            self.fetch(call, from, |values| {
+                let mut vec = Vec::new();
+                vec.try_reserve_exact(values.len())
+                    .map_err(|error| system("allocate a Vec", error))?;
+                vec.extend_from_slice(values);
+                Ok(vec)
+            })
+        })
+    }
+
+    /// Starts a download whose result is what `convert` makes of the elements.
+    pub(crate) fn fetch<T: Pod, R>(
+        &self,
+        call: Call,
+        from: View<T>,
+        convert: impl FnOnce(&[T]) -> Outcome<R> + Send + Sync + 'static,
+    ) -> Outcome<Pending<R>> {
+        self.refuse_in_capture()?;
+        self.device.check_owns("array", from.device())?;
+        let mut staged = PinnedArray::<T>::new(&self.device, from.len())?;
+        let to = staged.view_mut().write();
+        self.copy_bytes(call, from.read(), to.clone())?;
+        let stamps = to.buffer.pending(to.range, false);
+        Ok(Pending::new(call, &self.device, stamps, move || convert(&staged.borrow()?)))
+    }
+
+    pub(crate) fn uploaded<T: Pod>(&self, call: Call, values: &[T]) -> Outcome<Array<T>> {
+        let mut array = self.allocate(values.len())?;
+        self.stage_in(call, super::bytes_of(values), array.view_mut().write())?;
+        Ok(array)
+    }
+
+    pub(super) fn stage_in(&self, call: Call, bytes: &[u8], to: Access) -> Outcome {
+        self.device.check_owns("array", &to.buffer.device)?;
+        if bytes.len() <= self.one_piece() || self.active_recording().is_some() {
+            return self.copy_bytes(
+                call,
+                PinnedArray::holding(&self.device, bytes)?.view().read(),
+                to,
+            );
+        }
+        self.in_parallel(bytes.chunks(SLOT), |slots, pieces| {
+            for (turn, (index, piece)) in pieces.enumerate() {
+                let slot = &mut slots[turn % 2];
+                slot.borrow_mut()?[..piece.len()].copy_from_slice(piece);
+                let from = slot.view().part(..piece.len())?.read();
+                self.copy_bytes(call, from, within(&to, index, piece.len()))?;
+            }
+            Ok(())
+        })?;
+        // One empty write of the whole makes the pieces a single span in the array's history.
+        self.submit(call, &[to], |_, _| Ok(()))
+    }
+
+    pub(crate) fn stage_out(&self, call: Call, from: Access, bytes: &mut [u8]) -> Outcome {
+        self.refuse_in_capture()?;
+        self.device.check_owns("array", &from.buffer.device)?;
+        if bytes.len() <= self.one_piece() {
+            let mut staged = PinnedArray::<u8>::new(&self.device, bytes.len())?;
+            self.copy_bytes(call, from, staged.view_mut().write())?;
+            bytes.copy_from_slice(&staged.borrow()?);
+            return Ok(());
+        }
+        self.in_parallel(bytes.chunks_mut(SLOT), |[next, landing], pieces| {
+            let mut waiting: Option<&mut [u8]> = None;
+            for piece in pieces.map(Some).chain([None]) {
+                if let Some((index, piece)) = &piece {
+                    let to = Access { range: 0..piece.len(), ..next.view_mut().write() };
+                    self.copy_bytes(call, within(&from, *index, piece.len()), to)?;
+                }
+                if let Some(piece) = waiting {
+                    piece.copy_from_slice(&landing.borrow()?[..piece.len()]);
+                }
+                waiting = piece.map(|(_, piece)| piece);
+                std::mem::swap(next, landing);
+            }
+            Ok(())
+        })
+    }
+
+    /// The most that is staged without slots, which is less if pinned memory is short.
+    fn one_piece(&self) -> usize {
+        self.device
+            .0
+            .config
+            .pinned_limit
+            .map_or(THREAD_SHARE, |limit| (limit / 2).clamp(SLOT, THREAD_SHARE))
+    }
+
+    /// Runs `work` on this thread and some others. Each has two slots and takes numbered pieces.
+    fn in_parallel<P: Send>(
+        &self,
+        pieces: impl ExactSizeIterator<Item = P> + Send,
+        work: impl Fn(&mut [PinnedArray<u8>; 2], &mut dyn Iterator<Item = (usize, P)>) -> Outcome + Sync,
+    ) -> Outcome {
+        let threads = (pieces.len() * SLOT / THREAD_SHARE)
+            .min(self.device.cpu_pool().threads())
+            .min(MOST_THREADS);
+        let slots = || -> Outcome<_> {
+            Ok([PinnedArray::new(&self.device, SLOT)?, PinnedArray::new(&self.device, SLOT)?])
+        };
+        let pieces = Mutex::new(pieces.enumerate());
+        let run = &|mut slots| work(&mut slots, &mut std::iter::from_fn(|| pieces.lock().next()));
+        let own = slots()?;
+        std::thread::scope(|scope| {
+            // A helper that cannot get memory or a thread leaves its share to the others.
+            let helper = |_| {
+                let slots = slots().ok()?;
+                std::thread::Builder::new().spawn_scoped(scope, move || run(slots)).ok()
+            };
+            let helpers: Vec<_> = (1..threads).map_while(helper).collect();
+            let lost = |_| Err(system("stage a copy", "a thread panicked"));
+            helpers
+                .into_iter()
+                .fold(run(own), |outcome, helper| outcome.and(helper.join().unwrap_or_else(lost)))
+        })
+    }
+}
+
+/// Piece number `index` of `whole`.
+fn within<'a>(whole: &Access<'a>, index: usize, len: usize) -> Access<'a> {
+    let start = whole.range.start + index * SLOT;
+    Access { range: Range { start, end: start + len }, ..*whole }
+}

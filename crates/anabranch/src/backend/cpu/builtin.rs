@@ -1,0 +1,194 @@
+//! The built-in operations on the CPU.
+
+use half::{bf16, f16};
+use rayon::prelude::*;
+
+use super::library::with_float;
+use super::queue::GRAIN;
+use super::{Queue, math, slice, slice_mut};
+use crate::backend::{Broadcast, Builtin};
+use crate::error::Outcome;
+use crate::number::{Element, NumberKind};
+
+/// Evaluates `$body` with `$type` standing for the type of a [`NumberKind`].
+macro_rules! with_number {
+    ($kind:expr, $type:ident => $body:expr) => {
+        with_number!($kind, $type, $body, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32,
+            U64 u64, F16 f16, Bf16 bf16, F32 f32, F64 f64)
+    };
+    ($kind:expr, $type:ident, $body:expr, $($variant:ident $real:ty),*) => {
+        match $kind {$(
+            NumberKind::$variant => {
+                type $type = $real;
+                $body
+            }
+        )*}
+    };
+}
+
+impl Queue {
+    /// # Safety
+    /// The queue contract.
+    pub unsafe fn builtin(&self, work: Builtin) -> Outcome {
+        let small =
+            matches!(&work, Builtin::Fill { len, element, .. } if len * element.len() <= GRAIN);
+        // SAFETY: the caller's promise.
+        let run = move || unsafe { perform(&work) };
+        if !small {
+            return self.run("built-in", run);
+        }
+        self.push(move |_| {
+            run();
+            Ok(())
+        })
+    }
+}
+
+/// # Safety
+/// The queue contract, and the work is due.
+unsafe fn perform(work: &Builtin) {
+    // SAFETY: each slice is one that the work describes, which the caller vouches for.
+    unsafe {
+        match *work {
+            Builtin::Fill { to, len, ref element } => {
+                fill(slice_mut(to, len * element.len()), element);
+            }
+            Builtin::Sequence { to, base } => with_number!(to.kind, T => {
+                let base = T::from_raw(base);
+                update(slice_mut(to.address, to.len), |index, _| base.plus_index(index));
+            }),
+            Builtin::Add { to, value } => with_number!(to.kind, T => {
+                let value = T::from_raw(value);
+                update(slice_mut(to.address, to.len), |_, old: T| old.plus(value));
+            }),
+            Builtin::Extreme { of, greatest, to } => with_number!(of.kind, T => {
+                slice_mut(to, 1)[0] = least_key(slice::<T>(of.address, of.len), greatest);
+            }),
+            Builtin::Random { key, counter, normal, to, len } => {
+                random(key, &mut slice_mut(counter, 1)[0], normal, slice_mut(to, len));
+            }
+            Builtin::Broadcast { kind, ref shape, a, b, c } => with_float!(kind, T => {
+                let last: usize = shape.sizes.iter().zip(shape.strides).map(|(n, s)| (n - 1) * s).sum();
+                let a = (a != c).then(|| slice::<T>(a, shape.len));
+                broadcast(shape, a, slice(b, last + 1), slice_mut(c, shape.len));
+            }),
+            Builtin::BiasGradient { kind, ref shape, dy, db, .. } => with_float!(kind, T => {
+                let dy = slice::<T>(dy, shape.output_len());
+                math::conv2d_backward_bias(shape, dy, slice_mut(db, shape.out_channels));
+            }),
+        }
+    }
+}
+
+fn fill(to: &mut [u8], element: &[u8]) {
+    let by_doubling = |piece: &mut [u8]| {
+        piece[..element.len()].copy_from_slice(element);
+        let mut done = element.len();
+        while done < piece.len() {
+            let step = done.min(piece.len() - done);
+            piece.copy_within(..step, done);
+            done += step;
+        }
+    };
+    if to.len() <= GRAIN {
+        by_doubling(to);
+    } else {
+        to.par_chunks_mut(GRAIN.next_multiple_of(element.len())).for_each(by_doubling);
+    }
+}
+
+fn update<T: Element>(to: &mut [T], new: impl Fn(usize, T) -> T + Sync) {
+    let piece_len = GRAIN / size_of::<T>();
+    to.par_chunks_mut(piece_len).enumerate().for_each(|(piece, values)| {
+        for (offset, value) in values.iter_mut().enumerate() {
+            *value = new(piece * piece_len + offset, *value);
+        }
+    });
+}
+
+fn least_key<T: Element>(values: &[T], greatest: bool) -> u64 {
+    let least =
+        |piece: &[T]| piece.iter().fold(u64::MAX, |least, value| least.min(value.key(greatest)));
+    values.par_chunks(GRAIN / size_of::<T>()).map(least).reduce(|| u64::MAX, u64::min)
+}
+
+fn broadcast<T: Element + Narrow>(shape: &Broadcast, a: Option<&[T]>, b: &[T], c: &mut [T]) {
+    update(c, |index, old| {
+        let (mut rest, mut at) = (index, 0);
+        for (size, stride) in shape.sizes.iter().zip(shape.strides).take(shape.rank) {
+            at += rest % size * stride;
+            rest /= size;
+        }
+        let a = a.map_or(old, |a| a[index]);
+        T::narrow(shape.alpha * a.widen() as f32 + shape.beta * b[at].widen() as f32)
+    });
+}
+
+trait Narrow {
+    fn narrow(value: f32) -> Self;
+}
+
+impl Narrow for f32 {
+    fn narrow(value: f32) -> Self {
+        value
+    }
+}
+
+impl Narrow for f16 {
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+impl Narrow for bf16 {
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+fn random(key: u64, counter: &mut u64, normal: Option<[f32; 2]>, to: &mut [f32]) {
+    let first = *counter;
+    *counter = first.wrapping_add(to.len().div_ceil(4) as u64);
+    to.par_chunks_mut(4).with_min_len(GRAIN / 16).enumerate().for_each(|(block, values)| {
+        let block = first.wrapping_add(block as u64);
+        let words = philox([block as u32, (block >> 32) as u32, 0, 0], key);
+        let mut drawn = words.map(|word| ((word >> 8) + 1) as f32 / (1 << 24) as f32);
+        if let Some([mean, deviation]) = normal {
+            for pair in drawn.chunks_exact_mut(2) {
+                let radius = deviation * (-2.0 * pair[0].ln()).sqrt();
+                let (sin, cos) = (std::f32::consts::TAU * pair[1]).sin_cos();
+                pair.copy_from_slice(&[mean + radius * cos, mean + radius * sin]);
+            }
+        }
+        values.copy_from_slice(&drawn[..values.len()]);
+    });
+}
+
+/// Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
+fn philox(mut x: [u32; 4], key: u64) -> [u32; 4] {
+    let mut key = [key as u32, (key >> 32) as u32];
+    for _ in 0..10 {
+        let (p, q) = (u64::from(x[0]) * 0xD251_1F53, u64::from(x[2]) * 0xCD9E_8D57);
+        x = [
+            (q >> 32) as u32 ^ x[1] ^ key[0],
+            q as u32,
+            (p >> 32) as u32 ^ x[3] ^ key[1],
+            p as u32,
+        ];
+        key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
+    }
+    x
+}
+
+#[cfg(test)]
+mod tests {
+    use super::philox;
+
+    #[test]
+    fn philox_gives_its_published_answers() {
+        assert_eq!(philox([0; 4], 0), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+        let pi = [0x243f_6a88, 0x85a3_08d3, 0x1319_8a2e, 0x0370_7344];
+        let answer = [0xd16c_fe09, 0x94fd_cceb, 0x5001_e420, 0x2412_6ea1];
+        assert_eq!(philox(pi, 0x299f_31d0_a409_3822), answer);
+    }
+}

@@ -1,0 +1,53 @@
+//! Hands matrix products and convolutions to the CPU's own routines.
+
+use super::{Queue, math, slice, slice_mut};
+use crate::backend::{Operands, Problem, Work};
+use crate::error::Outcome;
+
+/// Evaluates `$body` with `$type` standing for the type of a `FloatKind`.
+macro_rules! with_float {
+    ($kind:expr, $type:ident => $body:expr) => {
+        with_float!($kind, $type, $body, F32 f32, F16 half::f16, Bf16 half::bf16)
+    };
+    ($kind:expr, $type:ident, $body:expr, $($variant:ident $real:ty),*) => {
+        match $kind {$(
+            crate::shape::FloatKind::$variant => {
+                type $type = $real;
+                $body
+            }
+        )*}
+    };
+}
+pub(super) use with_float;
+
+impl Queue {
+    /// # Safety
+    /// The queue contract.
+    pub unsafe fn execute(&self, problem: Problem, operands: Operands) -> Outcome {
+        // SAFETY: the caller's promise.
+        self.run("library", move || unsafe {
+            with_float!(problem.kind, T => solve::<T>(&problem, &operands))
+        })
+    }
+}
+
+/// # Safety
+/// The queue contract, and the work is due.
+unsafe fn solve<T: math::Real>(problem: &Problem, at: &Operands) {
+    let [a_len, b_len, out_len, bias_len] = problem.work.lens();
+    // SAFETY: these are the extents that the problem implies.
+    let (a, b, out, epilogue) = unsafe {
+        let epilogue = math::Epilogue::<T> {
+            bias: problem.bias.then(|| slice(at.bias, bias_len)),
+            residual: problem.residual.then(|| slice(at.residual, out_len)),
+            activation: problem.activation,
+        };
+        (slice(at.a, a_len), slice(at.b, b_len), slice_mut(at.out, out_len), epilogue)
+    };
+    match &problem.work {
+        Work::Matmul(shape) => math::matmul(shape, at.alpha, at.beta, a, b, &epilogue, out),
+        Work::Conv(shape) => math::conv2d(shape, a, b, &epilogue, out),
+        Work::ConvData(shape) => math::conv2d_backward_data(shape, a, b, out),
+        Work::ConvFilter(shape) => math::conv2d_backward_filter(shape, a, b, out),
+    }
+}

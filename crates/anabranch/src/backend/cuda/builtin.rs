@@ -1,0 +1,301 @@
+//! Launches the built-in kernels of `kernels/builtin.cu`.
+
+use std::ffi::c_void;
+
+use super::{Context, Function, Queue};
+use crate::backend::{BIAS_GRADIENT_PARTS, Builtin, Numbers, Operands, Problem};
+use crate::error::Outcome;
+use crate::grid::Grid;
+use crate::number::NumberKind;
+use crate::shape::{ConvShape, FloatKind, Layout};
+
+const PTX: &str = concat!(include_str!("kernels/builtin.ptx"), "\0");
+const THREADS: usize = 256;
+/// The size of the kernels' `Piece`.
+const PIECE: usize = 256;
+
+/// The lists are indexed by element size as a power of two, by `NumberKind` or by `FloatKind`.
+pub(super) struct Builtins {
+    fill: Vec<Function>,
+    fill_piece: Function,
+    sequence: Vec<Function>,
+    add: Vec<Function>,
+    extreme: Vec<Function>,
+    uniform: Function,
+    normal: Function,
+    broadcast: Vec<Function>,
+    epilogue: Vec<Function>,
+    partial_sums: Vec<Function>,
+    final_sums: Vec<Function>,
+    noise: Vec<Function>,
+}
+
+impl Context {
+    pub(super) fn builtins(&self) -> Outcome<&Builtins> {
+        if let Some(builtins) = self.builtins.get() {
+            return Ok(builtins);
+        }
+        // SAFETY: the image is terminated text.
+        let module = unsafe { self.module("built-in", PTX.as_bytes())? };
+        let family = |name: &str, types: &str| -> Outcome<Vec<Function>> {
+            types.split(' ').map(|kind| self.function(module, &format!("{name}_{kind}"))).collect()
+        };
+        let (numbers, floats) = ("I8 I16 I32 I64 U8 U16 U32 U64 F16 Bf16 F32 F64", "F32 F16 Bf16");
+        let builtins = Builtins {
+            fill: family("fill", "u8 u16 u32 u64")?,
+            fill_piece: self.function(module, "fill_piece")?,
+            sequence: family("sequence", numbers)?,
+            add: family("add", numbers)?,
+            extreme: family("extreme", numbers)?,
+            uniform: self.function(module, "uniform")?,
+            normal: self.function(module, "normal")?,
+            broadcast: family("broadcast", floats)?,
+            epilogue: family("epilogue", floats)?,
+            partial_sums: family("partial_sums", floats)?,
+            final_sums: family("final_sums", floats)?,
+            noise: family("noise", floats)?,
+        };
+        Ok(self.builtins.get_or_init(|| builtins))
+    }
+}
+
+macro_rules! launch {
+    ($queue:expr, $function:expr, $grid:expr $(, $parameter:expr)*) => {
+        $queue.launch($function, &$grid, &[$(std::ptr::from_ref(&$parameter).cast::<c_void>()),*])
+    };
+}
+
+/// A thread for each item, as far as a grid goes. The kernels loop over the rest.
+fn covering(items: usize) -> Grid {
+    Grid::new([items.div_ceil(THREADS).clamp(1, i32::MAX as usize), 1, 1], [THREADS, 1, 1])
+}
+
+fn packets(numbers: Numbers) -> usize {
+    numbers.len * numbers.kind.size() / 16
+}
+
+impl Queue {
+    /// Few enough blocks that all are resident, for kernels with a cost for each block.
+    fn resident(&self, items: usize) -> Grid {
+        covering(items.min(self.context.properties.multiprocessors * 8 * THREADS))
+    }
+
+    /// # Safety
+    /// The queue contract.
+    pub unsafe fn builtin(&self, work: Builtin) -> Outcome {
+        let kernels = self.context.builtins()?;
+        // SAFETY: each kernel gets the parameters that it declares, and touches what the work names.
+        unsafe {
+            match work {
+                Builtin::Fill { to, len, element } => self.fill(to, len, &element),
+                Builtin::Sequence { to, base } => {
+                    launch!(
+                        self,
+                        kernels.sequence[to.kind as usize],
+                        covering(packets(to) / 2),
+                        to.address,
+                        to.len,
+                        base
+                    )
+                }
+                Builtin::Add { to, value } => {
+                    launch!(
+                        self,
+                        kernels.add[to.kind as usize],
+                        covering(packets(to)),
+                        to.address,
+                        to.len,
+                        value
+                    )
+                }
+                Builtin::Extreme { of, greatest, to } => {
+                    self.fill(to, 1, &u64::MAX.to_ne_bytes())?;
+                    let flip = if greatest { u64::MAX } else { 0 };
+                    launch!(
+                        self,
+                        kernels.extreme[of.kind as usize],
+                        self.resident(packets(of)),
+                        of.address,
+                        of.len,
+                        flip,
+                        to
+                    )
+                }
+                Builtin::Random { key, counter, normal, to, len } => {
+                    let grid = covering(len / 32);
+                    match normal {
+                        None => launch!(self, kernels.uniform, grid, to, len, key, counter)?,
+                        Some([mean, deviation]) => launch!(
+                            self,
+                            kernels.normal,
+                            grid,
+                            to,
+                            len,
+                            key,
+                            counter,
+                            mean,
+                            deviation
+                        )?,
+                    }
+                    let to = Numbers { kind: NumberKind::U64, address: counter, len: 1 };
+                    self.builtin(Builtin::Add { to, value: len.div_ceil(4) as u64 })
+                }
+                Builtin::Broadcast { kind, shape, a, b, c } => {
+                    launch!(
+                        self,
+                        kernels.broadcast[kind as usize],
+                        covering(shape.len / 2),
+                        shape,
+                        a,
+                        b,
+                        c
+                    )
+                }
+                Builtin::BiasGradient { kind, shape, dy, db, workspace } => {
+                    self.bias_gradient(kind, &shape, dy, db, workspace)
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The queue contract, for `len` elements at `to`.
+    unsafe fn fill(&self, to: usize, len: usize, element: &[u8]) -> Outcome {
+        let kernels = self.context.builtins()?;
+        let bytes = len * element.len();
+        let repeats = |size: &usize| {
+            to.is_multiple_of(*size)
+                && element.chunks(*size).all(|word| Some(word) == element.get(..*size))
+        };
+        if let Some(size) = [8, 4, 2, 1].into_iter().find(repeats) {
+            let mut word = [0; 8];
+            word[..size].copy_from_slice(&element[..size]);
+            let kernel = kernels.fill[size.ilog2() as usize];
+            // SAFETY: the same bytes, seen as aligned words.
+            return unsafe {
+                launch!(
+                    self,
+                    kernel,
+                    covering(bytes / 32),
+                    to,
+                    bytes / size,
+                    u64::from_le_bytes(word)
+                )
+            };
+        }
+        for (index, part) in element.chunks(PIECE).enumerate() {
+            let mut piece = [0; PIECE];
+            piece[..part.len()].copy_from_slice(part);
+            let (start, grid) = (to + index * PIECE, self.resident(len * part.len()));
+            // SAFETY: the kernel writes one part of each element.
+            unsafe {
+                launch!(
+                    self,
+                    kernels.fill_piece,
+                    grid,
+                    start,
+                    len,
+                    element.len(),
+                    part.len(),
+                    piece
+                )?
+            };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The queue contract.
+    unsafe fn bias_gradient(
+        &self,
+        kind: FloatKind,
+        shape: &ConvShape,
+        dy: usize,
+        db: usize,
+        workspace: usize,
+    ) -> Outcome {
+        let kernels = self.context.builtins()?;
+        let (pixels, channels) = (shape.output[0] * shape.output[1], shape.out_channels);
+        let (outer, inner, width) = match shape.layout {
+            Layout::Nchw => (shape.batch, pixels, 1),
+            Layout::Nhwc => (shape.batch * pixels, 1, 32),
+        };
+        let parts = (outer * inner * width / (8 * THREADS)).clamp(1, BIAS_GRADIENT_PARTS);
+        let grid = |width, parts| Grid::new([channels.div_ceil(width), parts, 1], [THREADS, 1, 1]);
+        let (first, second) =
+            (kernels.partial_sums[kind as usize], kernels.final_sums[kind as usize]);
+        // SAFETY: the workspace holds the partial sums of every channel.
+        unsafe {
+            launch!(
+                self,
+                first,
+                grid(width, parts),
+                dy,
+                workspace,
+                outer,
+                channels,
+                inner,
+                width as u32
+            )?;
+            launch!(self, second, grid(8, 1), workspace, db, parts, channels, 1usize, 8u32)
+        }
+    }
+
+    /// Applies the problem's epilogue to `keep` times what the result now holds.
+    ///
+    /// # Safety
+    /// The queue contract.
+    pub(super) unsafe fn epilogue(&self, problem: &Problem, at: &Operands, keep: f32) -> Outcome {
+        let kernel = self.context.builtins()?.epilogue[problem.kind as usize];
+        let (batch, matrix, bias_by_row) = problem.work.result();
+        let matrices =
+            [batch, matrix.rows, matrix.columns, matrix.leading, matrix.stride, bias_by_row.into()];
+        let grid = covering(batch * matrix.rows * matrix.columns / 2);
+        // SAFETY: the caller's promise. The kernel skips operands whose address is zero.
+        unsafe {
+            launch!(
+                self,
+                kernel,
+                grid,
+                matrices,
+                at.out,
+                at.residual,
+                at.bias,
+                keep,
+                problem.activation as u32
+            )
+        }
+    }
+
+    /// # Safety
+    /// The queue contract, for `len` elements at `to`.
+    pub(super) unsafe fn noise(&self, kind: FloatKind, to: usize, len: usize) -> Outcome {
+        let kernel = self.context.builtins()?.noise[kind as usize];
+        // SAFETY: the caller's promise.
+        unsafe { launch!(self, kernel, self.resident(len), to, len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::backend::cuda::{libraries, nvrtc, sys::text};
+
+    /// NVRTC 12.0 writes the oldest PTX that CUDA 12 knows, which every supported driver can read.
+    #[test]
+    #[ignore = "needs NVRTC 12.0 in ANABRANCH_LIBRARY_PATH"]
+    fn shipped_ptx_is_what_the_source_compiles_to() {
+        let compiler = libraries::nvrtc(&crate::Config::from_env().unwrap().library_path).unwrap();
+        assert_eq!(compiler.version, [12, 0]);
+        let options = ["--gpu-architecture=compute_52".into(), "--std=c++17".into()];
+        let ptx = nvrtc::compile(compiler, "builtin", include_str!("kernels/builtin.cu"), &options);
+        let ptx = text(&ptx.unwrap()) + "\n";
+        if std::env::var_os("UPDATE_PTX").is_some() {
+            std::fs::write("src/backend/cuda/kernels/builtin.ptx", ptx).unwrap();
+        } else {
+            assert!(
+                ptx == include_str!("kernels/builtin.ptx"),
+                "run UPDATE_PTX=1 scripts/check-cuda"
+            );
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! A GPU's primary context, and all that one device has made in it.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::builtin::Builtins;
+use super::disk_cache::DiskCache;
+use super::libraries;
+use super::module::Modules;
+use super::pages::Holdings;
+use super::sys::driver::*;
+use super::sys::{Handle, text};
+use crate::config::Config;
+use crate::error::Outcome;
+use crate::fork::Process;
+
+/// Facts about a GPU that need no context.
+#[derive(Clone)]
+pub(crate) struct Properties {
+    pub name: String,
+    pub capability: (u32, u32),
+    pub memory: usize,
+    pub(super) device: c_int,
+    pub(super) multiprocessors: usize,
+    pub(super) max_shared_bytes: c_int,
+    pub(super) can_map: bool,
+}
+
+/// The driver's numbers of the GPUs that `config` lets the program see, in its order.
+pub(crate) fn visible_ordinals(config: &Config) -> Outcome<Vec<usize>> {
+    let driver = libraries::driver(&config.library_path)?;
+    let mut count = 0;
+    // SAFETY: the calls only initialise the driver and store the count.
+    unsafe {
+        driver.cuInit(0)?;
+        driver.cuDeviceGetCount(&mut count)?;
+    }
+    config.visible_among(count as usize)
+}
+
+pub(crate) fn properties(ordinal: usize, config: &Config) -> Outcome<Properties> {
+    let driver = libraries::driver(&config.library_path)?;
+    let (mut device, mut memory, mut name) = (0, 0, [0u8; 256]);
+    // SAFETY: each call stores one value, and the name's length is given.
+    unsafe {
+        driver.cuDeviceGet(&mut device, ordinal as c_int)?;
+        driver.cuDeviceTotalMem_v2(&mut memory, device)?;
+        driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device)?;
+    }
+    let attribute = |attribute| {
+        let mut value = 0;
+        // SAFETY: the call stores one value.
+        unsafe { driver.cuDeviceGetAttribute(&mut value, attribute, device) }.map(|()| value)
+    };
+    Ok(Properties {
+        name: text(&name),
+        capability: (
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32,
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32,
+        ),
+        memory,
+        device,
+        multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        can_map: attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)? != 0,
+    })
+}
+
+pub(crate) struct Context {
+    driver: &'static Driver,
+    raw: Handle,
+    process: Process,
+    pub properties: Properties,
+    pub(super) library_path: Vec<PathBuf>,
+    pub(super) disk_cache: DiskCache,
+    pub(super) holdings: Holdings,
+    pub(super) modules: Modules,
+    pub(super) builtins: OnceLock<Builtins>,
+}
+
+impl Context {
+    pub(super) fn open(ordinal: usize, config: &Config) -> Outcome<Arc<Self>> {
+        // Never released: the last release resets the context, under any library that shares it.
+        static RETAINED: Mutex<BTreeMap<c_int, Handle>> = Mutex::new(BTreeMap::new());
+        let driver: &Driver = libraries::driver(&config.library_path)?;
+        let properties = properties(ordinal, config)?;
+        let mut retained = RETAINED.lock();
+        let raw = match retained.get(&properties.device) {
+            Some(&raw) => raw,
+            // SAFETY: the call stores one handle.
+            None => Handle::new(|raw| unsafe {
+                driver.cuDevicePrimaryCtxRetain(raw, properties.device)
+            })?,
+        };
+        retained.insert(properties.device, raw);
+        drop(retained);
+        let context = Self {
+            driver,
+            raw,
+            process: Process::current(),
+            holdings: Holdings::new(driver, &properties),
+            properties,
+            library_path: config.library_path.clone(),
+            disk_cache: DiskCache::new(config.cache_dir.clone()),
+            modules: Modules::default(),
+            builtins: OnceLock::new(),
+        };
+        // Loading a kernel may wait for all streams, so it is done while none has work.
+        context.builtins()?;
+        Ok(Arc::new(context))
+    }
+
+    /// Makes the context current on this thread, until the result is dropped.
+    #[inline]
+    pub(super) fn enter(&self) -> Outcome<Entered> {
+        self.process.check()?;
+        // SAFETY: the calls store one handle, and install a context that is never released.
+        unsafe {
+            let mut previous = Handle::new(|current| self.driver.cuCtxGetCurrent(current))?;
+            if previous == self.raw {
+                previous = Handle::NULL;
+            } else {
+                self.driver.cuCtxSetCurrent(self.raw)?;
+            }
+            Ok(Entered { driver: self.driver, previous, _thread: PhantomData })
+        }
+    }
+
+    pub fn raw_context(&self) -> *mut std::ffi::c_void {
+        self.raw.0
+    }
+
+    pub fn memory_info(&self) -> Outcome<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call stores two values.
+        unsafe { self.enter()?.cuMemGetInfo_v2(&mut free, &mut total)? };
+        Ok((free, total))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Ok(driver) = self.enter() {
+            // SAFETY: each queue holds the context and finishes its work before letting go.
+            unsafe {
+                self.holdings.release(&driver);
+                self.modules.unload(&driver);
+            }
+        }
+    }
+}
+
+/// The driver, with a context current. A thread that had no context keeps ours, as it would with
+/// the CUDA runtime, which makes the next entry cheap. Any other gets its own back.
+pub(crate) struct Entered {
+    driver: &'static Driver,
+    previous: Handle,
+    _thread: PhantomData<*const ()>,
+}
+
+impl Deref for Entered {
+    type Target = &'static Driver;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.driver
+    }
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        if self.previous != Handle::NULL {
+            // SAFETY: that context was current on this thread a moment ago.
+            let _ = unsafe { self.driver.cuCtxSetCurrent(self.previous) };
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! CUDA graphs, made by capturing a private queue.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::host::HostFunction;
+use super::sys::Handle;
+use super::sys::driver::*;
+use super::{Context, Queue};
+use crate::backend::{self, Node};
+use crate::error::Outcome;
+
+type Nodes = SmallVec<[Handle; 2]>;
+
+/// Captured work, which can be made executable or become a node of another graph.
+pub(crate) struct Template {
+    context: Arc<Context>,
+    /// The driver's graph objects are not thread-safe.
+    raw: Mutex<Handle>,
+}
+
+/// An executable graph. It owns none of the memory or plans that it uses.
+pub(crate) struct Graph {
+    context: Arc<Context>,
+    executable: Mutex<Handle>,
+    /// The driver calls these for as long as a replay runs.
+    pub host_functions: Vec<Arc<HostFunction>>,
+}
+
+impl Graph {
+    /// Nothing else may use `private` meanwhile.
+    pub(super) fn build(private: &backend::Queue, nodes: &[Node]) -> Outcome<Self> {
+        let queue = private.cuda()?;
+        let template = queue.capture(|| {
+            // A step may make several of the driver's nodes, or none. These are its last ones.
+            let mut ends: Vec<Nodes> = Vec::with_capacity(nodes.len());
+            for node in nodes {
+                let mut before: Nodes =
+                    node.predecessors.iter().flat_map(|&one| ends[one].iter().copied()).collect();
+                before.sort_unstable_by_key(|handle| handle.0);
+                before.dedup();
+                queue.continue_from(&mut before)?;
+                (node.enqueue)(private, &node.addresses)?;
+                ends.push(queue.frontier()?.1);
+            }
+            Ok(())
+        });
+        let host_functions = queue.take_host_functions();
+        let mut graph = template?.instantiate()?;
+        graph.host_functions = host_functions;
+        Ok(graph)
+    }
+}
+
+impl Template {
+    pub(super) fn instantiate(&self) -> Outcome<Graph> {
+        let (driver, raw) = (self.context.enter()?, self.raw.lock());
+        // SAFETY: the graph is alive and locked, and the call stores one handle.
+        let executable =
+            Handle::new(|made| unsafe { driver.cuGraphInstantiateWithFlags(made, *raw, 0) })?;
+        Ok(Graph {
+            context: self.context.clone(),
+            executable: Mutex::new(executable),
+            host_functions: Vec::new(),
+        })
+    }
+}
+
+impl Queue {
+    /// Turns what `enqueue` puts on this queue into a graph, instead of running it. Nothing else
+    /// may use the queue meanwhile, and `enqueue` must not panic.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Outcome) -> Outcome<Template> {
+        let driver = self.context.enter()?;
+        // SAFETY: the stream is alive. The other modes would forbid allocation, one on every thread.
+        unsafe { driver.cuStreamBeginCapture_v2(self.raw, CU_STREAM_CAPTURE_MODE_RELAXED)? };
+        let enqueued = enqueue();
+        // SAFETY: the stream is capturing, and the call stores one handle.
+        let raw = Handle::new(|graph| unsafe { driver.cuStreamEndCapture(self.raw, graph) });
+        let template =
+            raw.map(|raw| Template { context: self.context.clone(), raw: Mutex::new(raw) });
+        enqueued.and_then(|()| Ok(template?))
+    }
+
+    /// The graph being captured, and the nodes that the next work would follow.
+    fn frontier(&self) -> Outcome<(Handle, Nodes)> {
+        let driver = self.context.enter()?;
+        let (mut status, mut graph, mut nodes, mut count) = (0, Handle::NULL, std::ptr::null(), 0);
+        // SAFETY: the call stores these values, and the list stays valid until the stream's next use.
+        unsafe {
+            driver.cuStreamGetCaptureInfo_v2(
+                self.raw,
+                &mut status,
+                null_mut(),
+                &mut graph,
+                &mut nodes,
+                &mut count,
+            )?;
+            Ok((graph, (0..count).map(|index| *nodes.add(index)).collect()))
+        }
+    }
+
+    fn continue_from(&self, nodes: &mut [Handle]) -> Outcome {
+        let (driver, mode) = (self.context.enter()?, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+        let list = if nodes.is_empty() { null_mut() } else { nodes.as_mut_ptr() };
+        // SAFETY: the nodes belong to the graph being captured.
+        unsafe { driver.cuStreamUpdateCaptureDependencies(self.raw, list, nodes.len(), mode) }
+            .map_err(Into::into)
+    }
+
+    /// Adds a copy of `template` to what this queue is capturing.
+    ///
+    /// # Safety
+    /// The queue contract, for all the template's work.
+    pub unsafe fn embed(&self, template: &Template) -> Outcome {
+        let (driver, child) = (self.context.enter()?, template.raw.lock());
+        let (graph, before) = self.frontier()?;
+        let list = if before.is_empty() { std::ptr::null() } else { before.as_ptr() };
+        // SAFETY: both graphs are alive and used by this thread alone, and the call stores one handle.
+        let node = Handle::new(|node| unsafe {
+            driver.cuGraphAddChildGraphNode(node, graph, list, before.len(), *child)
+        })?;
+        self.continue_from(&mut [node])
+    }
+
+    /// # Safety
+    /// The queue contract, for all the graph's work. Its host functions live until that has finished.
+    pub unsafe fn replay(&self, graph: &Graph) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.enter()?.cuGraphLaunch(*graph.executable.lock(), self.raw) }
+            .map_err(Into::into)
+    }
+}
+
+impl Drop for Template {
+    fn drop(&mut self) {
+        if let Ok(driver) = self.context.enter() {
+            // SAFETY: the graph is ours alone, and what was made from it are copies.
+            let _ = unsafe { driver.cuGraphDestroy(*self.raw.get_mut()) };
+        }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if let Ok(driver) = self.context.enter() {
+            // SAFETY: the graph is ours alone, and the driver defers its release while it runs.
+            let _ = unsafe { driver.cuGraphExecDestroy(*self.executable.get_mut()) };
+        }
+    }
+}

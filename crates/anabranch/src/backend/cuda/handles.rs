@@ -1,0 +1,145 @@
+//! Each queue's own handles of NVIDIA's libraries.
+
+use std::ffi::c_void;
+use std::ptr::with_exposed_provenance_mut;
+
+use super::Queue;
+use super::libraries::{self, Loaded};
+use super::sys::blas::Cublas;
+use super::sys::cublas::CublasLt;
+use super::sys::cudnn::{CUDNN_DATA_FLOAT, CUDNN_NOT_PROPAGATE_NAN, CUDNN_OP_TENSOR_ADD, Cudnn};
+use super::sys::{Handle, Status};
+use crate::error::Outcome;
+
+/// An object of a library, destroyed on drop.
+pub(super) struct Owned<T: 'static> {
+    pub library: &'static Loaded<T>,
+    pub raw: Handle,
+    destroy: unsafe fn(&'static T, Handle) -> Status,
+}
+
+impl<T> Owned<T> {
+    /// # Safety
+    /// `destroy` may be called once on the handle that `create` stores.
+    pub unsafe fn new(
+        library: &'static Loaded<T>,
+        create: impl FnOnce(*mut Handle) -> Status,
+        destroy: unsafe fn(&'static T, Handle) -> Status,
+    ) -> Outcome<Self> {
+        Ok(Self { library, raw: Handle::new(create)?, destroy })
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`.
+        let _ = unsafe { (self.destroy)(self.library, self.raw) };
+    }
+}
+
+/// Each is made on first use. The queue's context must be current.
+#[derive(Default)]
+pub(super) struct Handles {
+    sum: Option<Owned<Cudnn>>,
+    cublas_lt: Option<Owned<CublasLt>>,
+    cublas: Option<Owned<Cublas>>,
+    cudnn: Option<Owned<Cudnn>>,
+}
+
+impl Handles {
+    pub fn cublas_lt(&mut self, queue: &Queue) -> Outcome<&Owned<CublasLt>> {
+        made_once(&mut self.cublas_lt, || {
+            let library = libraries::cublas_lt(&queue.context.library_path)?;
+            // SAFETY: the functions are a pair.
+            unsafe {
+                Owned::new(library, |raw| library.cublasLtCreate(raw), CublasLt::cublasLtDestroy)
+            }
+        })
+    }
+
+    pub fn cudnn(&mut self, queue: &Queue) -> Outcome<&Owned<Cudnn>> {
+        made_once(&mut self.cudnn, || {
+            let library = libraries::cudnn(&queue.context.library_path)?;
+            // SAFETY: the functions are a pair, and the queue drops its handles before its stream.
+            unsafe {
+                let handle =
+                    Owned::new(library, |raw| library.cudnnCreate(raw), Cudnn::cudnnDestroy)?;
+                library.cudnnSetStream(handle.raw, queue.raw)?;
+                Ok(handle)
+            }
+        })
+    }
+}
+
+/// What foreign code is lent. Each lives as long as the queue, whose context must be current.
+impl Queue {
+    pub fn raw_stream(&self) -> *mut c_void {
+        self.raw.0
+    }
+
+    pub fn raw_cublas_lt(&self) -> Outcome<*mut c_void> {
+        Ok(self.handles.lock().cublas_lt(self)?.raw.0)
+    }
+
+    pub fn raw_cudnn(&self) -> Outcome<*mut c_void> {
+        Ok(self.handles.lock().cudnn(self)?.raw.0)
+    }
+
+    /// The workspace that cuBLAS advises for this GPU.
+    pub fn cublas_workspace_bytes(&self) -> usize {
+        if self.context.properties.capability.0 >= 9 { 32 << 20 } else { 4 << 20 }
+    }
+
+    /// The handle, with whatever an earlier borrower changed set back.
+    ///
+    /// # Safety
+    /// The queue contract for the workspace, for all the work given to the handle before the next call.
+    pub unsafe fn raw_cublas(&self, workspace: usize) -> Outcome<*mut c_void> {
+        let mut handles = self.handles.lock();
+        let Owned { library, raw, .. } = *made_once(&mut handles.cublas, || {
+            let library = libraries::cublas(&self.context.library_path)?;
+            // SAFETY: the functions are a pair.
+            unsafe {
+                Owned::new(library, |raw| library.cublasCreate_v2(raw), Cublas::cublasDestroy_v2)
+            }
+        })?;
+        // SAFETY: the caller's promise. Setting the stream discards the workspace, so it comes first.
+        unsafe {
+            library.cublasSetStream_v2(raw, self.raw)?;
+            library.cublasSetWorkspace_v2(
+                raw,
+                with_exposed_provenance_mut(workspace),
+                self.cublas_workspace_bytes(),
+            )?;
+            library.cublasSetPointerMode_v2(raw, super::sys::blas::CUBLAS_POINTER_MODE_HOST)?;
+            library.cublasSetMathMode(raw, super::sys::blas::CUBLAS_DEFAULT_MATH)?;
+        }
+        Ok(raw.0)
+    }
+
+    pub fn raw_sum_descriptor(&self) -> Outcome<*mut c_void> {
+        let make = || {
+            let library = libraries::cudnn(&self.context.library_path)?;
+            // SAFETY: the functions are a pair, and the descriptor is alive when it is set.
+            unsafe {
+                let create = |raw| library.cudnnCreateOpTensorDescriptor(raw);
+                let sum = Owned::new(library, create, Cudnn::cudnnDestroyOpTensorDescriptor)?;
+                library.cudnnSetOpTensorDescriptor(
+                    sum.raw,
+                    CUDNN_OP_TENSOR_ADD,
+                    CUDNN_DATA_FLOAT,
+                    CUDNN_NOT_PROPAGATE_NAN,
+                )?;
+                Ok(sum)
+            }
+        };
+        Ok(made_once(&mut self.handles.lock().sum, make)?.raw.0)
+    }
+}
+
+pub(super) fn made_once<T>(slot: &mut Option<T>, make: impl FnOnce() -> Outcome<T>) -> Outcome<&T> {
+    match slot {
+        Some(value) => Ok(value),
+        None => Ok(slot.insert(make()?)),
+    }
+}

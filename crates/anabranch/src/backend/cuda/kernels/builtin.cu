@@ -1,0 +1,279 @@
+// The built-in kernels. They ship as builtin.ptx, which scripts/check-cuda regenerates.
+//
+// They include no header, so that NVRTC alone compiles them. Each works for any grid of 256-thread
+// blocks. `number.rs` defines the arithmetic, and `backend/cpu/builtin.rs` is their counterpart.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(256)
+#define EACH(i, count) \
+    for (u64 i = blockIdx.x * 256ull + threadIdx.x; i < (count); i += gridDim.x * 256ull)
+
+// Each number type describes its bits: `Bits` holds one value.
+
+template <class B, bool Signed> struct Integer {
+    typedef B Bits;
+    static __device__ B plus(B a, B b) { return a + b; }
+    static __device__ B plus_index(B a, u64 index) { return a + (B)index; }
+    static __device__ B key(B a, B flip) { return a ^ flip ^ (Signed ? (B)1 << (8 * sizeof(B) - 1) : 0); }
+};
+
+template <class B, B Infinity> struct Floating {
+    typedef B Bits;
+    static __device__ B key(B a, B flip) {
+        const B sign = (B)1 << (8 * sizeof(B) - 1);
+        return (B)(a & ~sign) > Infinity ? 0 : (a & sign ? ~a : a | sign) ^ flip;
+    }
+};
+
+template <class Self, class B, B Infinity> struct Single : Floating<B, Infinity> {
+    static __device__ B plus(B a, B b) { return Self::narrow(Self::widen(a) + Self::widen(b)); }
+    static __device__ B plus_index(B a, u64 index) {
+        return Self::narrow((float)((double)Self::widen(a) + (double)index));
+    }
+};
+
+struct F32 : Single<F32, u32, 0x7f800000> {
+    static __device__ float widen(u32 a) { return __uint_as_float(a); }
+    static __device__ u32 narrow(float a) { return __float_as_uint(a); }
+};
+
+struct F16 : Single<F16, u16, 0x7c00> {
+    static __device__ float widen(u16 a) {
+        float wide;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(a));
+        return wide;
+    }
+    static __device__ u16 narrow(float a) {
+        u16 bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(a));
+        return bits;
+    }
+};
+
+struct Bf16 : Single<Bf16, u16, 0x7f80> {
+    static __device__ float widen(u16 a) { return __uint_as_float((u32)a << 16); }
+    static __device__ u16 narrow(float a) {
+        u32 bits = __float_as_uint(a);
+        return a != a ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+};
+
+struct F64 : Floating<u64, 0x7ff0000000000000> {
+    static __device__ u64 sum(u64 a, double b) { return __double_as_longlong(__longlong_as_double(a) + b); }
+    static __device__ u64 plus(u64 a, u64 b) { return sum(a, __longlong_as_double(b)); }
+    static __device__ u64 plus_index(u64 a, u64 index) { return sum(a, (double)index); }
+};
+
+typedef Integer<u8, true> I8;
+typedef Integer<u16, true> I16;
+typedef Integer<u32, true> I32;
+typedef Integer<u64, true> I64;
+typedef Integer<u8, false> U8;
+typedef Integer<u16, false> U16;
+typedef Integer<u32, false> U32;
+typedef Integer<u64, false> U64;
+
+template <class B> union Packet {
+    uint4 whole;
+    B values[16 / sizeof(B)];
+};
+
+// Applies `visit(index, value)` to each element, moving 16 bytes at a time between the unaligned ends.
+template <bool Load, bool Store, class B, class Visit> __device__ void sweep(B* data, u64 len, Visit visit) {
+    const u32 width = 16 / sizeof(B);
+    u64 head = min(len, (16 - (u64)data % 16) % 16 / sizeof(B));
+    u64 packets = (len - head) / width;
+    uint4* body = (uint4*)(data + head);
+#pragma unroll 2
+    EACH(p, packets) {
+        Packet<B> packet = {};
+        if (Load) packet.whole = body[p];
+#pragma unroll
+        for (u32 i = 0; i < width; i++) visit(head + p * width + i, packet.values[i]);
+        if (Store) body[p] = packet.whole;
+    }
+    if (blockIdx.x == 0 && threadIdx.x < len - packets * width) {
+        u64 index = threadIdx.x < head ? threadIdx.x : threadIdx.x + packets * width;
+        B value = Load ? data[index] : 0;
+        visit(index, value);
+        if (Store) data[index] = value;
+    }
+}
+
+template <class B> __device__ void fill(B* to, u64 len, u64 bits) {
+    sweep<false, true>(to, len, [=](u64, B& value) { value = bits; });
+}
+
+template <class T> __device__ void sequence(typename T::Bits* to, u64 len, u64 base) {
+    sweep<false, true>(to, len, [=](u64 i, typename T::Bits& value) { value = T::plus_index(base, i); });
+}
+
+template <class T> __device__ void add(typename T::Bits* to, u64 len, u64 term) {
+    sweep<true, true>(to, len, [=](u64, typename T::Bits& value) { value = T::plus(value, term); });
+}
+
+// Lowers *least, which starts as all ones. `flip` is all ones to find the greatest.
+template <class T> __device__ void extreme(typename T::Bits* of, u64 len, u64 flip, u64* least) {
+    typedef typename T::Bits B;
+    __shared__ u64 of_warp[8];
+    B mine = ~(B)0;
+    sweep<true, false>(of, len, [&](u64, B& value) {
+        B key = T::key(value, flip);
+        mine = key < mine ? key : mine;
+    });
+    u64 key = mine;
+    for (int step = 16; step > 0; step /= 2) key = min(key, __shfl_xor_sync(~0u, key, step));
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = key;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        for (int warp = 1; warp < 8; warp++) key = min(key, of_warp[warp]);
+        atomicMin(least, key);
+    }
+}
+
+#define FILL(B) KERNEL fill_##B(B* to, u64 len, u64 bits) { fill(to, len, bits); }
+FILL(u8) FILL(u16) FILL(u32) FILL(u64)
+
+#define NUMBER(T) \
+    KERNEL sequence_##T(T::Bits* to, u64 len, u64 base) { sequence<T>(to, len, base); } \
+    KERNEL add_##T(T::Bits* to, u64 len, u64 term) { add<T>(to, len, term); } \
+    KERNEL extreme_##T(T::Bits* of, u64 len, u64 flip, u64* least) { extreme<T>(of, len, flip, least); }
+NUMBER(I8) NUMBER(I16) NUMBER(I32) NUMBER(I64) NUMBER(U8) NUMBER(U16) NUMBER(U32) NUMBER(U64)
+NUMBER(F16) NUMBER(Bf16) NUMBER(F32) NUMBER(F64)
+
+// Writes the first `used` bytes of `piece` at `len` places that lie `stride` bytes apart.
+struct Piece { u8 bytes[256]; };
+KERNEL fill_piece(u8* to, u64 len, u64 stride, u64 used, Piece piece) {
+    __shared__ u8 bytes[256];
+    bytes[threadIdx.x] = piece.bytes[threadIdx.x];
+    __syncthreads();
+    EACH(i, len * used) to[i / used * stride + i % used] = bytes[i % used];
+}
+
+// Philox4x32-10.
+__device__ uint4 philox(u64 block, u64 key) {
+    uint4 x = make_uint4(block, block >> 32, 0, 0);
+    u32 low = key, high = key >> 32;
+#pragma unroll
+    for (int round = 0; round < 10; round++) {
+        u64 p = (u64)x.x * 0xD2511F53u, q = (u64)x.z * 0xCD9E8D57u;
+        x = make_uint4((u32)(q >> 32) ^ x.y ^ low, q, (u32)(p >> 32) ^ x.w ^ high, p);
+        low += 0x9E3779B9;
+        high += 0xBB67AE85;
+    }
+    return x;
+}
+
+__device__ float unit(u32 word) { return ((word >> 8) + 1) * (1.0f / (1 << 24)); }
+
+template <class Shape> __device__ void draw(float* to, u64 len, u64 key, const u64* counter, Shape shape) {
+    u64 first = *counter;
+    EACH(block, (len + 3) / 4) {
+        uint4 words = philox(first + block, key);
+        float4 v = make_float4(unit(words.x), unit(words.y), unit(words.z), unit(words.w));
+        shape(v.x, v.y);
+        shape(v.z, v.w);
+        u64 at = 4 * block;
+        if ((u64)to % 16 == 0 && at + 4 <= len) {
+            ((float4*)to)[block] = v;
+        } else {
+            to[at] = v.x;
+            if (at + 1 < len) to[at + 1] = v.y;
+            if (at + 2 < len) to[at + 2] = v.z;
+            if (at + 3 < len) to[at + 3] = v.w;
+        }
+    }
+}
+
+KERNEL uniform(float* to, u64 len, u64 key, const u64* counter) {
+    draw(to, len, key, counter, [](float&, float&) {});
+}
+
+KERNEL normal(float* to, u64 len, u64 key, const u64* counter, float mean, float deviation) {
+    draw(to, len, key, counter, [=](float& a, float& b) {
+        float radius = deviation * sqrtf(-2.0f * logf(a)), sine, cosine;
+        sincospif(2.0f * b, &sine, &cosine);
+        a = mean + radius * cosine;
+        b = mean + radius * sine;
+    });
+}
+
+struct Broadcast {
+    u64 len, rank, sizes[8], strides[8];
+    float alpha, beta;
+};
+
+template <class T, class B> __device__ void broadcast(const Broadcast& shape, const B* a, const B* b, B* c) {
+    EACH(i, shape.len) {
+        u64 rest = i, at = 0;
+#pragma unroll
+        for (int d = 0; d < 8; d++) {
+            if (d >= shape.rank) break;
+            at += rest % shape.sizes[d] * shape.strides[d];
+            rest /= shape.sizes[d];
+        }
+        c[i] = T::narrow(__fmul_rn(shape.alpha, T::widen(a[i])) + __fmul_rn(shape.beta, T::widen(b[at])));
+    }
+}
+
+// A batch of row-major matrices, with one bias value for each row or for each column.
+struct Matrices { u64 batch, rows, columns, leading, stride, bias_by_row; };
+
+// out = activation(keep * out + residual + bias), for what a library cannot fuse.
+template <class T, class B>
+__device__ void epilogue(const Matrices& m, B* out, const B* residual, const B* bias, float keep, u32 activation) {
+    EACH(i, m.batch * m.rows * m.columns) {
+        u64 column = i % m.columns, line = i / m.columns, row = line % m.rows;
+        u64 at = line / m.rows * m.stride + row * m.leading + column;
+        float v = keep == 0 ? 0 : keep * T::widen(out[at]);
+        if (residual) v += T::widen(residual[at]);
+        if (bias) v += T::widen(bias[m.bias_by_row ? row : column]);
+        if (activation == 1) v = v < 0 ? 0 : v;
+        if (activation == 2) v *= 0.5f + 0.5f * tanhf(0.7978845608f * (v + 0.044715f * v * v * v));
+        out[at] = T::narrow(v);
+    }
+}
+
+// Sums `dy`, seen as [outer, channels, inner], into sums[blockIdx.y, channel], in a fixed order.
+// A block takes `width` neighbouring channels, so that its loads are contiguous in either layout.
+template <class In, class Out>
+__device__ void channel_sums(const typename In::Bits* dy, typename Out::Bits* sums, u64 outer, u64 channels, u64 inner, u32 width) {
+    __shared__ float partial[256];
+    u32 height = 256 / width;
+    u64 channel = (u64)blockIdx.x * width + threadIdx.x % width;
+    float sum = 0;
+    if (channel < channels) {
+#pragma unroll 4
+        for (u64 i = blockIdx.y * height + threadIdx.x / width; i < outer * inner; i += gridDim.y * height)
+            sum += In::widen(dy[inner == 1 ? i * channels + channel : (i / inner * channels + channel) * inner + i % inner]);
+    }
+    partial[threadIdx.x] = sum;
+    for (u32 step = 128; step >= width; step /= 2) {
+        __syncthreads();
+        if (threadIdx.x < step) partial[threadIdx.x] += partial[threadIdx.x + step];
+    }
+    if (threadIdx.x < width && channel < channels) sums[blockIdx.y * channels + channel] = Out::narrow(partial[threadIdx.x]);
+}
+
+#define FLOAT(T) \
+    KERNEL broadcast_##T(Broadcast shape, const T::Bits* a, const T::Bits* b, T::Bits* c) { \
+        broadcast<T>(shape, a, b, c); \
+    } \
+    KERNEL epilogue_##T(Matrices m, T::Bits* out, const T::Bits* residual, const T::Bits* bias, float keep, u32 activation) { \
+        epilogue<T>(m, out, residual, bias, keep, activation); \
+    } \
+    KERNEL partial_sums_##T(const T::Bits* dy, u32* sums, u64 outer, u64 channels, u64 inner, u32 width) { \
+        channel_sums<T, F32>(dy, sums, outer, channels, inner, width); \
+    } \
+    KERNEL final_sums_##T(const u32* dy, T::Bits* sums, u64 outer, u64 channels, u64 inner, u32 width) { \
+        channel_sums<F32, T>(dy, sums, outer, channels, inner, width); \
+    } \
+    /* Operands to time plans on: on zeros a GPU draws less power, and runs faster than it will. */ \
+    KERNEL noise_##T(T::Bits* to, u64 len) { \
+        EACH(i, len) to[i] = T::narrow(unit(philox(i, 0).x) - 0.5f); \
+    }
+FLOAT(F32) FLOAT(F16) FLOAT(Bf16)

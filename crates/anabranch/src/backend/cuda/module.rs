@@ -1,0 +1,133 @@
+//! Loads kernels.
+
+use std::collections::HashMap;
+use std::ffi::c_uint;
+use std::ptr::without_provenance_mut;
+
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use super::context::{Context, Entered};
+use super::nvrtc::c_string;
+use super::sys::driver::*;
+use super::sys::{Handle, text};
+use crate::error::{Cause, ErrorKind, Outcome, invalid};
+
+/// A kernel, valid for as long as its device.
+#[derive(Clone, Copy)]
+pub(crate) struct Function {
+    pub(super) raw: Handle,
+}
+
+/// Modules by the digest of their image. They stay until the device closes, so that neither queued
+/// work nor a graph can outlive its code.
+#[derive(Default)]
+pub(super) struct Modules(Mutex<HashMap<[u8; 32], Handle>>);
+
+impl Modules {
+    /// # Safety
+    /// No kernel of this device runs or is launched any more.
+    pub unsafe fn unload(&self, driver: &Entered) {
+        for (_, module) in self.0.lock().drain() {
+            // SAFETY: the caller's promise.
+            let _ = unsafe { driver.cuModuleUnload(module) };
+        }
+    }
+}
+
+impl Context {
+    pub fn load_ptx(&self, kernel: &str, ptx: &str) -> Outcome<Function> {
+        // Starting with a space, the text cannot pass for one of the binary formats.
+        let ptx = c_string("PTX", &format!(" {}", ptx.trim_start_matches('\u{feff}')))?;
+        // SAFETY: the image is terminated text.
+        unsafe { self.load(kernel, ptx.as_bytes_with_nul()) }
+    }
+
+    /// # Safety
+    /// `image` is a whole cubin or fatbin, or terminated text: the driver is not told its length.
+    pub unsafe fn load(&self, kernel: &str, image: &[u8]) -> Outcome<Function> {
+        // SAFETY: the caller's promise.
+        self.function(unsafe { self.module(kernel, image)? }, kernel)
+    }
+
+    /// # Safety
+    /// As for [`load`](Self::load).
+    pub(super) unsafe fn module(&self, kernel: &str, image: &[u8]) -> Outcome<Handle> {
+        let digest = Sha256::digest(image).into();
+        let mut modules = self.modules.0.lock();
+        if let Some(&module) = modules.get(&digest) {
+            return Ok(module);
+        }
+        let mut log = vec![0u8; 16 << 10];
+        let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len() - 1)];
+        let driver = self.enter()?;
+        // SAFETY: the caller vouches for the image, and the log's length is given.
+        let module = Handle::new(|module| unsafe {
+            let count = options.len() as c_uint;
+            driver.cuModuleLoadDataEx(
+                module,
+                image.as_ptr().cast(),
+                count,
+                options.as_mut_ptr(),
+                values.as_mut_ptr(),
+            )
+        });
+        let module = module.map_err(|failure| match (text(&log), Cause::from(failure)) {
+            (log, cause) if log.is_empty() => cause,
+            (log, cause) => {
+                ErrorKind::Compile { kernel: kernel.into(), log: format!("{cause}\n{log}") }.into()
+            }
+        })?;
+        modules.insert(digest, module);
+        Ok(module)
+    }
+
+    pub(super) fn function(&self, module: Handle, kernel: &str) -> Outcome<Function> {
+        let name = c_string("kernel name", kernel)?;
+        let driver = self.enter()?;
+        let mut fixed = 0;
+        // SAFETY: the module is alive, and the calls store one value each.
+        unsafe {
+            let raw =
+                match Handle::new(|raw| driver.cuModuleGetFunction(raw, module, name.as_ptr())) {
+                    Err(failure) if failure.code == Some(CUDA_ERROR_NOT_FOUND) => {
+                        let reason = format!(
+                            "the code has no `extern \"C\" __global__` function named {kernel}"
+                        );
+                        return Err(invalid("kernel name", reason));
+                    }
+                    other => other?,
+                };
+            // Past 48 KiB, dynamic shared memory needs this permission.
+            driver.cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw)?;
+            let most = self.properties.max_shared_bytes - fixed;
+            driver.cuFuncSetAttribute(
+                raw,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                most,
+            )?;
+            Ok(Function { raw })
+        }
+    }
+
+    /// The size of each of a kernel's parameters, if the driver (12.4 or later) can tell.
+    pub fn parameter_sizes(&self, function: Function) -> Outcome<Option<Vec<usize>>> {
+        let driver = self.enter()?;
+        let mut sizes = Vec::new();
+        loop {
+            let (mut offset, mut bytes) = (0, 0);
+            // SAFETY: the function is alive, and the call stores two values.
+            match unsafe {
+                driver.cuFuncGetParamInfo(function.raw, sizes.len(), &mut offset, &mut bytes)
+            } {
+                Ok(()) => sizes.push(bytes),
+                Err(failure) if failure.code == Some(CUDA_ERROR_INVALID_VALUE) => {
+                    return Ok(Some(sizes));
+                }
+                Err(failure) if failure.code.is_none() => return Ok(None),
+                Err(failure) => return Err(failure.into()),
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Memory from the driver.
+
+use std::collections::{HashMap, HashSet};
+use std::ptr::with_exposed_provenance_mut;
+
+use parking_lot::Mutex;
+
+use super::context::{Context, Entered, Properties};
+use super::sys::Status;
+use super::sys::driver::*;
+use crate::backend::{Pages, Space};
+use crate::error::Outcome;
+
+/// All the memory that a device has taken, so that it can be returned when the device closes.
+pub(super) struct Holdings {
+    page_size: Option<usize>,
+    reservations: Mutex<Vec<(usize, usize)>>,
+    pages: Mutex<HashSet<usize>>,
+    allocations: Mutex<HashMap<usize, Space>>,
+}
+
+impl Holdings {
+    pub fn new(driver: &'static Driver, gpu: &Properties) -> Self {
+        let mut bytes = 0;
+        // SAFETY: the call reads the properties and stores one value.
+        let known = gpu.can_map
+            && unsafe {
+                driver
+                    .cuMemGetAllocationGranularity(
+                        &mut bytes,
+                        &on(gpu),
+                        CU_MEM_ALLOC_GRANULARITY_RECOMMENDED,
+                    )
+                    .is_ok()
+            };
+        Self {
+            page_size: (known && bytes > 0).then_some(bytes),
+            reservations: Mutex::default(),
+            pages: Mutex::default(),
+            allocations: Mutex::default(),
+        }
+    }
+
+    /// # Safety
+    /// Nothing uses any of the memory any more.
+    pub unsafe fn release(&self, driver: &Entered) {
+        // SAFETY: each item came from the matching call. After a fault they all fail, harmlessly.
+        unsafe {
+            for page in self.pages.lock().drain() {
+                let _ = driver.cuMemUnmap(page, self.page_size.unwrap_or(0));
+            }
+            for (address, bytes) in self.reservations.lock().drain(..) {
+                let _ = driver.cuMemAddressFree(address, bytes);
+            }
+            for (address, space) in self.allocations.lock().drain() {
+                let _ = free(driver, space, address);
+            }
+        }
+    }
+}
+
+impl Context {
+    /// Each page is its own mapping, because the driver unmaps only whole ones.
+    fn pages_in(&self, address: usize, bytes: usize) -> impl Iterator<Item = (usize, usize)> {
+        let size = self.holdings.page_size.unwrap_or(bytes).max(1);
+        (address..address + bytes).step_by(size).map(move |page| (page, size))
+    }
+}
+
+impl Pages for Context {
+    fn page_size(&self) -> Option<usize> {
+        self.holdings.page_size
+    }
+
+    fn reserve(&self, bytes: usize) -> Outcome<Option<usize>> {
+        let mut address = 0;
+        // SAFETY: the call stores one value.
+        let granted =
+            granted(unsafe { self.enter()?.cuMemAddressReserve(&mut address, bytes, 0, 0, 0) })?;
+        self.holdings.reservations.lock().extend(granted.then_some((address, bytes)));
+        Ok(granted.then_some(address))
+    }
+
+    unsafe fn map(&self, address: usize, bytes: usize) -> Outcome<bool> {
+        let driver = self.enter()?;
+        let properties = on(&self.properties);
+        let access = AccessDescription {
+            location: properties.location,
+            flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let mut mapped = 0;
+        // SAFETY: the pages are reserved and unmapped. A mapping keeps its memory alive by itself.
+        let status = unsafe {
+            self.pages_in(address, bytes)
+                .try_for_each(|(page, size)| {
+                    let mut memory = 0;
+                    driver.cuMemCreate(&mut memory, size, &properties, 0)?;
+                    let status = driver.cuMemMap(page, size, 0, memory, 0);
+                    if status.is_ok() {
+                        mapped += size;
+                        self.holdings.pages.lock().insert(page);
+                    }
+                    status.and(driver.cuMemRelease(memory))
+                })
+                .and_then(|()| driver.cuMemSetAccess(address, bytes, &access, 1))
+        };
+        if status.is_err() {
+            // SAFETY: these pages were just mapped, and nobody has seen them.
+            unsafe { self.unmap(address, mapped)? };
+        }
+        granted(status)
+    }
+
+    unsafe fn unmap(&self, address: usize, bytes: usize) -> Outcome {
+        let driver = self.enter()?;
+        for (page, size) in self.pages_in(address, bytes) {
+            // SAFETY: the caller's promise.
+            unsafe { driver.cuMemUnmap(page, size)? };
+            self.holdings.pages.lock().remove(&page);
+        }
+        Ok(())
+    }
+
+    fn allocate(&self, space: Space, bytes: usize) -> Outcome<Option<usize>> {
+        let driver = self.enter()?;
+        let (mut address, mut host) = (0, std::ptr::null_mut());
+        // SAFETY: each call stores one value.
+        let granted = granted(unsafe {
+            match space {
+                Space::Device => driver.cuMemAlloc_v2(&mut address, bytes),
+                Space::Pinned => driver
+                    .cuMemHostAlloc(
+                        &mut host,
+                        bytes,
+                        CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP,
+                    )
+                    .map(|()| address = host.expose_provenance()),
+            }
+        })?;
+        self.holdings.allocations.lock().extend(granted.then_some((address, space)));
+        Ok(granted.then_some(address))
+    }
+
+    unsafe fn free(&self, address: usize) -> Outcome {
+        let driver = self.enter()?;
+        let Some(space) = self.holdings.allocations.lock().remove(&address) else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        unsafe { free(&driver, space, address) }.map_err(Into::into)
+    }
+}
+
+fn on(gpu: &Properties) -> AllocationProperties {
+    AllocationProperties {
+        kind: CU_MEM_ALLOCATION_TYPE_PINNED,
+        location: [CU_MEM_LOCATION_TYPE_DEVICE, gpu.device],
+        ..Default::default()
+    }
+}
+
+fn granted(status: Status) -> Outcome<bool> {
+    match status {
+        Err(failure) if failure.code == Some(CUDA_ERROR_OUT_OF_MEMORY) => Ok(false),
+        other => Ok(other.map(|()| true)?),
+    }
+}
+
+/// # Safety
+/// `address` was allocated in `space`, and nothing uses it any more.
+unsafe fn free(driver: &Entered, space: Space, address: usize) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match space {
+            Space::Device => driver.cuMemFree_v2(address),
+            Space::Pinned => driver.cuMemFreeHost(with_exposed_provenance_mut(address)),
+        }
+    }
+}

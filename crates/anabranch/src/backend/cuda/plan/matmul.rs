@@ -1,0 +1,208 @@
+//! Matrix products on cuBLASLt.
+//!
+//! Its epilogues need a column-major result. A row-major `c = a·b` is the column-major
+//! `cᵀ = bᵀ·aᵀ` in the same memory, so the operands change places.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{from_ref, with_exposed_provenance_mut as pointer};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Owned, WORKSPACE_LIMIT};
+use crate::backend::cuda::Queue;
+use crate::backend::cuda::sys::cublas::*;
+use crate::backend::cuda::sys::{Handle, Status};
+use crate::backend::{Operands, Problem};
+use crate::error::{Outcome, unsupported};
+use crate::shape::{Activation, FloatKind, MatmulShape, MatrixShape};
+
+/// One algorithm for a product.
+#[derive(Clone)]
+pub(super) struct Routine {
+    product: Arc<Product>,
+    suggestion: Suggestion,
+}
+
+struct Product {
+    /// Locked because each execution stores its bias pointer in it.
+    description: Mutex<Owned<CublasLt>>,
+    a: Owned<CublasLt>,
+    b: Owned<CublasLt>,
+    c: Owned<CublasLt>,
+    bias: bool,
+    residual: bool,
+}
+
+type Setter = unsafe fn(&'static CublasLt, Handle, c_int, *const c_void, usize) -> Status;
+
+/// # Safety
+/// `setter` is the one for this kind of object.
+unsafe fn set<T>(setter: Setter, object: &Owned<CublasLt>, attribute: c_int, value: T) -> Status {
+    // SAFETY: the caller's promise. The library checks the size against the attribute.
+    unsafe {
+        setter(object.library, object.raw, attribute, from_ref(&value).cast(), size_of::<T>())
+    }
+}
+
+/// Up to `wanted` algorithms for `shape` with all of `problem`'s epilogue, the likeliest first.
+pub(super) fn suggest(
+    handle: &Owned<CublasLt>,
+    shape: &MatmulShape,
+    problem: &Problem,
+    wanted: usize,
+) -> Outcome<Vec<Routine>> {
+    if problem.residual && problem.accumulate {
+        return Ok(Vec::new());
+    }
+    let lt = handle.library;
+    let product = Product::new(handle, shape, problem)?;
+    let mut suggestions = vec![Suggestion::default(); wanted];
+    let mut found = 0;
+    // SAFETY: the functions match their objects, which are alive, and there is room for `wanted`.
+    unsafe {
+        let create = |raw| lt.cublasLtMatmulPreferenceCreate(raw);
+        let preference = Owned::new(lt, create, CublasLt::cublasLtMatmulPreferenceDestroy)?;
+        let prefer = CublasLt::cublasLtMatmulPreferenceSetAttribute;
+        set(prefer, &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT)?;
+        if problem.kind != FloatKind::F32 {
+            set(
+                prefer,
+                &preference,
+                CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+            )?;
+        }
+        for (operand, matrix) in [
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, shape.b),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, shape.a),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.c),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, shape.c),
+        ] {
+            let step = if shape.batch > 1 { matrix.stride * problem.kind.size() } else { 0 };
+            set(prefer, &preference, operand, 1u32 << (problem.alignment | step).trailing_zeros())?;
+        }
+        let (description, c) = (product.description.lock().raw, product.c.raw);
+        lt.cublasLtMatmulAlgoGetHeuristic(
+            handle.raw,
+            description,
+            product.b.raw,
+            product.a.raw,
+            c,
+            c,
+            preference.raw,
+            wanted as c_int,
+            suggestions.as_mut_ptr(),
+            &mut found,
+        )?;
+    }
+    let product = Arc::new(product);
+    let usable = suggestions.into_iter().take(found as usize).filter(|found| found.status == 0);
+    Ok(usable.map(|suggestion| Routine { product: product.clone(), suggestion }).collect())
+}
+
+impl Product {
+    fn new(handle: &Owned<CublasLt>, shape: &MatmulShape, problem: &Problem) -> Outcome<Self> {
+        let lt = handle.library;
+        let data_type = match problem.kind {
+            FloatKind::F32 => CUDA_R_32F,
+            FloatKind::F16 => CUDA_R_16F,
+            FloatKind::Bf16 => CUDA_R_16BF,
+        };
+        let batch = c_int::try_from(shape.batch)
+            .map_err(|_| unsupported(format!("cuBLASLt cannot take a batch of {}", shape.batch)))?;
+        // SAFETY: the functions match their object.
+        let layout = |matrix: MatrixShape| unsafe {
+            let create = |raw| {
+                lt.cublasLtMatrixLayoutCreate(
+                    raw,
+                    data_type,
+                    matrix.columns,
+                    matrix.rows,
+                    matrix.leading,
+                )
+            };
+            let layout = Owned::new(lt, create, CublasLt::cublasLtMatrixLayoutDestroy)?;
+            if batch > 1 {
+                let setter = CublasLt::cublasLtMatrixLayoutSetAttribute;
+                set(setter, &layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch)?;
+                set(setter, &layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.stride)?;
+            }
+            Outcome::Ok(layout)
+        };
+        let compute = if problem.tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
+        let operation = |transpose| if transpose { CUBLAS_OP_T } else { CUBLAS_OP_N };
+        let epilogue = match (problem.activation, problem.bias) {
+            (Activation::Identity, false) => CUBLASLT_EPILOGUE_DEFAULT,
+            (Activation::Identity, true) => CUBLASLT_EPILOGUE_BIAS,
+            (Activation::Relu, false) => CUBLASLT_EPILOGUE_RELU,
+            (Activation::Relu, true) => CUBLASLT_EPILOGUE_RELU_BIAS,
+            (Activation::Gelu, false) => CUBLASLT_EPILOGUE_GELU,
+            (Activation::Gelu, true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+        };
+        // SAFETY: the functions match their object.
+        let description = unsafe {
+            let create = |raw| lt.cublasLtMatmulDescCreate(raw, compute, CUDA_R_32F);
+            let description = Owned::new(lt, create, CublasLt::cublasLtMatmulDescDestroy)?;
+            let setter = CublasLt::cublasLtMatmulDescSetAttribute;
+            set(setter, &description, CUBLASLT_MATMUL_DESC_TRANSA, operation(shape.transpose_b))?;
+            set(setter, &description, CUBLASLT_MATMUL_DESC_TRANSB, operation(shape.transpose_a))?;
+            set(setter, &description, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
+            if problem.bias {
+                // The heuristics read the pointer's alignment, and each execution replaces it.
+                set(setter, &description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.alignment)?;
+            }
+            Mutex::new(description)
+        };
+        let (a, b, c) = (layout(shape.a)?, layout(shape.b)?, layout(shape.c)?);
+        Ok(Self { description, a, b, c, bias: problem.bias, residual: problem.residual })
+    }
+}
+
+impl Routine {
+    pub fn workspace_bytes(&self) -> usize {
+        self.suggestion.workspace_bytes
+    }
+
+    /// # Safety
+    /// The queue contract, with the context current.
+    pub unsafe fn execute(
+        &self,
+        handle: &Owned<CublasLt>,
+        queue: &Queue,
+        at: &Operands,
+    ) -> Outcome {
+        let Product { description, a, b, c, bias, residual } = &*self.product;
+        let (addend, beta) = if *residual { (at.residual, 1.0) } else { (at.out, at.beta) };
+        let description = description.lock();
+        // SAFETY: the caller's promise. The library reads the factors before it returns.
+        unsafe {
+            if *bias {
+                set(
+                    CublasLt::cublasLtMatmulDescSetAttribute,
+                    &description,
+                    CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                    at.bias,
+                )?;
+            }
+            Ok(handle.library.cublasLtMatmul(
+                handle.raw,
+                description.raw,
+                from_ref(&at.alpha).cast(),
+                pointer(at.b),
+                b.raw,
+                pointer(at.a),
+                a.raw,
+                from_ref::<f32>(&beta).cast(),
+                pointer(addend),
+                c.raw,
+                pointer(at.out),
+                c.raw,
+                &self.suggestion.algorithm,
+                pointer(at.workspace),
+                self.workspace_bytes(),
+                queue.raw,
+            )?)
+        }
+    }
+}

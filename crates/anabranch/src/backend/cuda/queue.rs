@@ -1,0 +1,187 @@
+//! CUDA streams and events.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::context::{Context, Entered};
+use super::handles::Handles;
+use super::host::HostFunction;
+use super::module::Function;
+use super::sys::driver::*;
+use super::sys::{Handle, Status};
+use crate::error::Outcome;
+use crate::grid::Grid;
+
+pub(crate) struct Queue {
+    pub(super) context: Arc<Context>,
+    pub(super) raw: Handle,
+    /// This stream's own library handles. The lock also keeps two threads from using one at once.
+    pub(super) handles: Mutex<Handles>,
+    pub(super) host_functions: Mutex<Vec<Arc<HostFunction>>>,
+}
+
+impl Queue {
+    pub fn new(context: &Arc<Context>, urgent: bool) -> Outcome<Self> {
+        let driver = context.enter()?;
+        // The driver clamps the priority to its range, in which lower is more urgent.
+        let priority = if urgent { -100 } else { 0 };
+        // SAFETY: the call stores one handle.
+        let raw = Handle::new(|raw| unsafe {
+            driver.cuStreamCreateWithPriority(raw, CU_STREAM_NON_BLOCKING, priority)
+        })?;
+        Ok(Self {
+            context: context.clone(),
+            raw,
+            handles: Mutex::default(),
+            host_functions: Mutex::default(),
+        })
+    }
+
+    /// Makes the queue's context current, until the result is dropped.
+    pub fn enter(&self) -> Outcome<Entered> {
+        self.context.enter()
+    }
+
+    pub fn event(&self, timed: bool) -> Outcome<Event> {
+        let driver = self.context.enter()?;
+        let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
+        // SAFETY: the call stores one handle.
+        let raw = Handle::new(|raw| unsafe { driver.cuEventCreate(raw, flags) })?;
+        Ok(Event { context: self.context.clone(), raw })
+    }
+
+    #[inline]
+    pub fn record(&self, event: &Event) -> Outcome {
+        // SAFETY: both handles are alive, and the driver's streams and events are thread-safe.
+        unsafe { self.context.enter()?.cuEventRecord(event.raw, self.raw) }.map_err(Into::into)
+    }
+
+    pub fn wait(&self, event: &Event) -> Outcome {
+        // SAFETY: both handles are alive.
+        unsafe { self.context.enter()?.cuStreamWaitEvent(self.raw, event.raw, 0) }
+            .map_err(Into::into)
+    }
+
+    pub fn is_idle(&self) -> Outcome<bool> {
+        // SAFETY: the stream is alive.
+        ready(unsafe { self.context.enter()?.cuStreamQuery(self.raw) })
+    }
+
+    pub fn synchronize(&self) -> Outcome {
+        // SAFETY: the stream is alive.
+        unsafe { self.context.enter()?.cuStreamSynchronize(self.raw) }.map_err(Into::into)
+    }
+
+    /// # Safety
+    /// The queue contract.
+    #[inline]
+    pub unsafe fn copy(&self, from: usize, to: usize, bytes: usize) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.enter()?.cuMemcpyAsync(to, from, bytes, self.raw) }
+            .map_err(Into::into)
+    }
+
+    /// # Safety
+    /// The queue contract, except that the host may store to the flag atomically.
+    pub unsafe fn hold(&self, flag: usize) -> Outcome {
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { driver.cuStreamWaitValue32_v2(self.raw, flag, 1, CU_STREAM_WAIT_VALUE_EQ) }
+            .map_err(Into::into)
+    }
+
+    /// # Safety
+    /// The queue contract for all that the kernel does. `function` is this device's, `grid` has been
+    /// checked, and `parameters` points at a value for each of the kernel's.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        function: Function,
+        grid: &Grid,
+        parameters: &[*const c_void],
+    ) -> Outcome {
+        let ([x, y, z], [i, j, k]) =
+            (grid.blocks().map(|n| n as u32), grid.threads().map(|n| n as u32));
+        let (shared, extra) = (grid.shared_bytes() as u32, std::ptr::null_mut());
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            driver.cuLaunchKernel(
+                function.raw,
+                x,
+                y,
+                z,
+                i,
+                j,
+                k,
+                shared,
+                self.raw,
+                parameters.as_ptr(),
+                extra,
+            )
+        }
+        .map_err(Into::into)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Ok(driver) = self.context.enter() {
+            // SAFETY: the stream is ours alone. Its memory may be freed next, so it must finish; if
+            // that fails the context is lost, and runs nothing any more.
+            unsafe {
+                let _ = driver.cuStreamSynchronize(self.raw);
+                *self.handles.get_mut() = Handles::default();
+                let _ = driver.cuStreamDestroy_v2(self.raw);
+            }
+        } else {
+            std::mem::forget(std::mem::take(self.handles.get_mut()));
+        }
+    }
+}
+
+pub(crate) struct Event {
+    context: Arc<Context>,
+    raw: Handle,
+}
+
+impl Event {
+    pub fn is_done(&self) -> Outcome<bool> {
+        // SAFETY: the event is alive.
+        ready(unsafe { self.context.enter()?.cuEventQuery(self.raw) })
+    }
+
+    pub fn synchronize(&self) -> Outcome {
+        // SAFETY: the event is alive.
+        unsafe { self.context.enter()?.cuEventSynchronize(self.raw) }.map_err(Into::into)
+    }
+
+    /// The device's time between two timed events that are done.
+    pub fn since(&self, start: &Self) -> Outcome<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive, and the call stores one value.
+        unsafe {
+            self.context.enter()?.cuEventElapsedTime(&mut milliseconds, start.raw, self.raw)?
+        };
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Ok(driver) = self.context.enter() {
+            // SAFETY: the event is ours alone, and the driver defers its release while it is pending.
+            let _ = unsafe { driver.cuEventDestroy_v2(self.raw) };
+        }
+    }
+}
+
+fn ready(status: Status) -> Outcome<bool> {
+    match status {
+        Err(failure) if failure.code == Some(CUDA_ERROR_NOT_READY) => Ok(false),
+        other => Ok(other.map(|()| true)?),
+    }
+}

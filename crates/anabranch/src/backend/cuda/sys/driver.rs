@@ -1,0 +1,127 @@
+//! `cuda.h`.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use super::{Handle, Table, constants, functions, owned};
+
+/// `CUmemAllocationProp`.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct AllocationProperties {
+    pub kind: c_int,
+    pub handle_types: c_int,
+    pub location: [c_int; 2],
+    pub unused: [u64; 2],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(crate) struct AccessDescription {
+    pub location: [c_int; 2],
+    pub flags: c_int,
+}
+
+functions! {
+    Driver;
+    status {
+        fn cuInit(flags: c_uint);
+        fn cuDriverGetVersion(version: *mut c_int);
+        fn cuGetErrorName(code: c_int, name: *mut *const c_char);
+        fn cuDeviceGetCount(count: *mut c_int);
+        fn cuDeviceGet(device: *mut c_int, ordinal: c_int);
+        fn cuDeviceGetName(name: *mut c_char, len: c_int, device: c_int);
+        fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
+        fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int);
+        fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
+        fn cuCtxGetCurrent(context: *mut Handle);
+        fn cuCtxSetCurrent(context: Handle);
+
+        fn cuStreamCreateWithPriority(stream: *mut Handle, flags: c_int, priority: c_int);
+        fn cuStreamDestroy_v2(stream: Handle);
+        fn cuStreamQuery(stream: Handle);
+        fn cuStreamSynchronize(stream: Handle);
+        fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+        fn cuStreamWaitValue32_v2(stream: Handle, address: usize, value: u32, flags: c_int);
+        fn cuEventCreate(event: *mut Handle, flags: c_int);
+        fn cuEventDestroy_v2(event: Handle);
+        fn cuEventRecord(event: Handle, stream: Handle);
+        fn cuEventQuery(event: Handle);
+        fn cuEventSynchronize(event: Handle);
+        fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
+
+        fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+        fn cuMemAlloc_v2(address: *mut usize, bytes: usize);
+        fn cuMemFree_v2(address: usize);
+        fn cuMemHostAlloc(address: *mut *mut c_void, bytes: usize, flags: c_int);
+        fn cuMemFreeHost(address: *mut c_void);
+        fn cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const AllocationProperties, option: c_int);
+        fn cuMemAddressReserve(address: *mut usize, bytes: usize, alignment: usize, hint: usize, flags: u64);
+        fn cuMemAddressFree(address: usize, bytes: usize);
+        fn cuMemCreate(memory: *mut u64, bytes: usize, properties: *const AllocationProperties, flags: u64);
+        fn cuMemRelease(memory: u64);
+        fn cuMemMap(address: usize, bytes: usize, offset: usize, memory: u64, flags: u64);
+        fn cuMemUnmap(address: usize, bytes: usize);
+        fn cuMemSetAccess(address: usize, bytes: usize, access: *const AccessDescription, count: usize);
+        fn cuMemcpyAsync(to: usize, from: usize, bytes: usize, stream: Handle);
+
+        fn cuModuleLoadDataEx(module: *mut Handle, image: *const c_void, count: c_uint, options: *mut c_int, values: *mut *mut c_void);
+        fn cuModuleUnload(module: Handle);
+        fn cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
+        fn cuFuncGetParamInfo(function: Handle, index: usize, offset: *mut usize, bytes: *mut usize);
+        fn cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: Handle);
+        fn cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
+        fn cuLaunchKernel(
+            function: Handle, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+            threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+            stream: Handle, parameters: *const *const c_void, extra: *mut *mut c_void
+        );
+        fn cuLaunchHostFunc(stream: Handle, function: *const c_void, data: *mut c_void);
+
+        fn cuStreamBeginCapture_v2(stream: Handle, mode: c_int);
+        fn cuStreamGetCaptureInfo_v2(stream: Handle, status: *mut c_int, id: *mut u64, graph: *mut Handle, nodes: *mut *const Handle, count: *mut usize);
+        fn cuStreamUpdateCaptureDependencies(stream: Handle, nodes: *mut Handle, count: usize, mode: c_int);
+        fn cuGraphAddChildGraphNode(node: *mut Handle, graph: Handle, before: *const Handle, count: usize, child: Handle);
+        fn cuStreamEndCapture(stream: Handle, graph: *mut Handle);
+        fn cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
+        fn cuGraphLaunch(executable: Handle, stream: Handle);
+        fn cuGraphExecDestroy(executable: Handle);
+        fn cuGraphDestroy(graph: Handle);
+    }
+    value {}
+}
+
+constants! {
+    CUDA_ERROR_INVALID_VALUE = 1;
+    CUDA_ERROR_OUT_OF_MEMORY = 2;
+    CUDA_ERROR_NOT_FOUND = 500;
+    CUDA_ERROR_NOT_READY = 600;
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16;
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75;
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76;
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97;
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102;
+    CU_STREAM_NON_BLOCKING = 1;
+    CU_STREAM_WAIT_VALUE_EQ = 1;
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2;
+    CU_STREAM_SET_CAPTURE_DEPENDENCIES = 1;
+    CU_EVENT_DEFAULT = 0;
+    CU_EVENT_DISABLE_TIMING = 2;
+    CU_MEMHOSTALLOC_PORTABLE = 1;
+    CU_MEMHOSTALLOC_DEVICEMAP = 2;
+    CU_MEM_ALLOCATION_TYPE_PINNED = 1;
+    CU_MEM_LOCATION_TYPE_DEVICE = 1;
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3;
+    CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1;
+    CU_JIT_ERROR_LOG_BUFFER = 5;
+    CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6;
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1;
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
+}
+
+impl Table for Driver {
+    fn status_name(&'static self, code: c_int) -> Option<String> {
+        let mut name = std::ptr::null();
+        // SAFETY: the driver stores a static C string, or null.
+        unsafe { self.cuGetErrorName(code, &mut name).ok().and_then(|()| owned(name)) }
+    }
+}

@@ -1,0 +1,241 @@
+//! A block of memory together with its access history.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use super::Device;
+use crate::backend::Space;
+use crate::error::{ErrorKind, Outcome, invalid};
+use crate::memory::{ALIGNMENT, Block, User};
+use crate::order::{History, Stamp, Stamps};
+
+/// A history with more spans than this sheds its finished stamps when all of it is next read.
+const MANY_SPANS: usize = 8;
+
+pub(crate) struct Buffer {
+    pub device: Device,
+    pub space: Space,
+    pub bytes: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// The block's address and length. An empty buffer has none. Nor has one made in a capture,
+    /// until it turns out not to be one of the graph's temporaries.
+    block: Option<(usize, usize)>,
+    history: History,
+    host_readers: usize,
+    host_writer: bool,
+}
+
+/// One operand of an operation.
+#[derive(Clone)]
+pub(crate) struct Access<'a> {
+    pub buffer: &'a Arc<Buffer>,
+    pub range: Range<usize>,
+    pub write: bool,
+}
+
+impl Access<'_> {
+    /// A power of two, up to 256, that divides the address at which the range starts.
+    pub fn alignment(&self) -> usize {
+        1 << (self.range.start | ALIGNMENT).trailing_zeros()
+    }
+}
+
+/// Fails if a write overlaps another access.
+pub(crate) fn check_disjoint(accesses: &[Access]) -> Outcome {
+    let mut sorted: Vec<_> = accesses.iter().filter(|access| !access.range.is_empty()).collect();
+    sorted.sort_unstable_by_key(|access| (Arc::as_ptr(access.buffer), access.range.start));
+    for one_buffer in sorted.chunk_by(|a, b| Arc::ptr_eq(a.buffer, b.buffer)) {
+        let (mut used_to, mut written_to) = (0, 0);
+        for Access { range, write, .. } in one_buffer {
+            if range.start < if *write { used_to } else { written_to } {
+                let reason = format!(
+                    "bytes {range:?} of an array overlap another argument, and one of the two is written"
+                );
+                return Err(invalid("arguments", reason));
+            }
+            used_to = used_to.max(range.end);
+            written_to = if *write { range.end } else { written_to };
+        }
+    }
+    Ok(())
+}
+
+impl Buffer {
+    /// With no `user`, memory is taken only when the buffer is first used.
+    #[inline]
+    pub fn new(
+        device: &Device,
+        space: Space,
+        bytes: usize,
+        user: Option<User>,
+    ) -> Outcome<Arc<Self>> {
+        let (block, inherited) = match user.filter(|_| bytes > 0) {
+            Some(user) => {
+                let Block { address, len, stamps } = device.pool(space).allocate(bytes, user)?;
+                (Some((address, len)), stamps)
+            }
+            None => (None, Stamps::default()),
+        };
+        Ok(Self::assemble(device, space, bytes, block, inherited))
+    }
+
+    pub fn empty(device: &Device, space: Space) -> Arc<Self> {
+        Self::assemble(device, space, 0, None, Stamps::default())
+    }
+
+    #[inline]
+    fn assemble(
+        device: &Device,
+        space: Space,
+        bytes: usize,
+        block: Option<(usize, usize)>,
+        inherited: Stamps,
+    ) -> Arc<Self> {
+        let state = State {
+            block,
+            history: History::new(bytes, inherited),
+            host_readers: 0,
+            host_writer: false,
+        };
+        Arc::new(Self { device: device.clone(), space, bytes, state: Mutex::new(state) })
+    }
+
+    /// Notes a write that was ordered by other means, to a buffer that nobody else knows.
+    pub fn note_write(&self, stamp: Stamp) {
+        self.state.lock().history.record(0..self.bytes, true, stamp);
+    }
+
+    #[inline]
+    pub fn whole(self: &Arc<Self>, write: bool) -> Access<'_> {
+        Access { buffer: self, range: 0..self.bytes, write }
+    }
+
+    pub fn has_memory(&self) -> bool {
+        self.state.lock().block.is_some()
+    }
+
+    /// The buffer's address, which never changes once it has been asked for.
+    pub fn address(&self, user: User) -> Outcome<usize> {
+        self.bind(&mut self.state.lock(), user)
+    }
+
+    #[inline]
+    fn bind(&self, state: &mut State, user: User) -> Outcome<usize> {
+        if state.block.is_none() && self.bytes > 0 {
+            let Block { address, len, stamps } =
+                self.device.pool(self.space).allocate(self.bytes, user)?;
+            state.block = Some((address, len));
+            state.history = History::new(self.bytes, stamps);
+        }
+        Ok(state.block.map_or(0, |(address, _)| address))
+    }
+
+    /// The unfinished work that a read or write of `range` by the host must wait for.
+    pub fn pending(&self, range: Range<usize>, write: bool) -> Stamps {
+        self.pending_in(&self.state.lock(), range, write)
+    }
+
+    fn pending_in(&self, state: &State, range: Range<usize>, write: bool) -> Stamps {
+        let mut stamps = Stamps::default();
+        state.history.dependencies(range, write, |stamp| stamps.insert(stamp));
+        stamps.remove_if(|stamp| self.device.0.timelines.is_finished(stamp));
+        stamps
+    }
+
+    /// Waits for conflicting work, then refuses more until [`end_borrow`](Self::end_borrow). Gives
+    /// the address. To write, the caller must have the only host access to this pinned buffer.
+    pub fn borrow(&self, write: bool) -> Outcome<usize> {
+        self.device.0.timelines.check_caller()?;
+        let mut state = self.state.lock();
+        let address = self.bind(&mut state, User::Host)?;
+        // A graph's replay on another thread may add work while this one waits.
+        while let Some(&stamp) = self.pending_in(&state, 0..self.bytes, write).first() {
+            MutexGuard::unlocked(&mut state, || self.device.0.timelines.wait(stamp))?;
+        }
+        self.device.0.timelines.health()?;
+        // Whatever Rust's rules say cannot be alive now was forgotten, and no longer counts.
+        state.host_readers = if write { 0 } else { state.host_readers.saturating_add(1) };
+        state.host_writer = write;
+        Ok(address)
+    }
+
+    pub fn end_borrow(&self) {
+        let mut state = self.state.lock();
+        state.host_readers = state.host_readers.saturating_sub(1);
+        state.host_writer = false;
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        if let Some((address, len)) = state.block {
+            self.device.pool(self.space).free(Block {
+                address,
+                len,
+                stamps: state.history.outstanding(),
+            });
+        }
+    }
+}
+
+/// The histories of one operation's buffers, held from its ordering to its stamping. So a stamp is
+/// never seen before its work is enqueued, and conflicting operations from two threads have an order.
+pub(crate) struct Locks<'a>(SmallVec<[(&'a Buffer, MutexGuard<'a, State>); 16]>);
+
+impl<'a> Locks<'a> {
+    #[inline]
+    pub fn new() -> Self {
+        Self(SmallVec::new())
+    }
+
+    #[inline]
+    pub fn acquire(&mut self, accesses: &[Access<'a>]) {
+        let mut buffers: SmallVec<[&Buffer; 16]> =
+            accesses.iter().map(|access| &**access.buffer).collect();
+        buffers.sort_unstable_by_key(|&buffer| std::ptr::from_ref(buffer));
+        buffers.dedup_by_key(|buffer| std::ptr::from_ref(*buffer));
+        self.0.extend(buffers.into_iter().map(|buffer| (buffer, buffer.state.lock())));
+    }
+
+    #[inline]
+    fn state(&mut self, buffer: &Buffer) -> &mut State {
+        let at = self
+            .0
+            .partition_point(|&(held, _)| std::ptr::from_ref(held) < std::ptr::from_ref(buffer));
+        &mut self.0[at].1
+    }
+
+    /// Reports what `access` must follow, and gives the address at which its range starts.
+    #[inline]
+    pub fn prepare(
+        &mut self,
+        access: &Access,
+        user: User,
+        follow: impl FnMut(Stamp),
+    ) -> Outcome<usize> {
+        let Access { buffer, range, write } = access;
+        let state = self.state(buffer);
+        if state.host_writer || (*write && state.host_readers > 0) {
+            return Err(Box::new(ErrorKind::HostBorrowed));
+        }
+        let address = buffer.bind(state, user)?;
+        if state.history.span_count() > MANY_SPANS && range.len() == buffer.bytes {
+            state.history.forget(|stamp| buffer.device.0.timelines.is_finished(stamp));
+        }
+        state.history.dependencies(range.clone(), *write, follow);
+        Ok(address + range.start)
+    }
+
+    #[inline]
+    pub fn record(&mut self, access: &Access, stamp: Stamp) {
+        self.state(access.buffer).history.record(access.range.clone(), access.write, stamp);
+    }
+}

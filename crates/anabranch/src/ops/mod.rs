@@ -1,0 +1,16 @@
+//! The operations that come with the library.
+
+mod broadcast;
+mod compare;
+mod conv;
+mod elementwise;
+mod library;
+mod matmul;
+mod random;
+
+pub use broadcast::Broadcast;
+pub use compare::{Comparison, Mismatch};
+pub use conv::Conv2d;
+pub use library::Epilogue;
+pub use matmul::Matmul;
+pub use random::Rng;

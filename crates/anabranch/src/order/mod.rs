@@ -1,0 +1,103 @@
+//! Who must wait for whom, as plain data.
+//!
+//! Each stream owns a *lane* and numbers its operations from 1, so a [`Stamp`] names one operation.
+//! A buffer's [`History`] turns a read or write into the stamps that it must follow. A stream's
+//! [`Clock`] says which of those it has already waited for.
+
+mod history;
+
+pub(crate) use history::History;
+use smallvec::SmallVec;
+
+/// One operation: its lane and its number there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub lane: u32,
+    pub number: u64,
+}
+
+/// The latest stamp from each of a few lanes, sorted by lane.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Stamps(SmallVec<[Stamp; 2]>);
+
+impl Stamps {
+    #[inline]
+    pub fn insert(&mut self, stamp: Stamp) {
+        match self.0.binary_search_by_key(&stamp.lane, |held| held.lane) {
+            Ok(at) => self.0[at].number = self.0[at].number.max(stamp.number),
+            Err(at) => self.0.insert(at, stamp),
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.iter().for_each(|&stamp| self.insert(stamp));
+    }
+
+    pub fn remove_if(&mut self, mut gone: impl FnMut(Stamp) -> bool) {
+        self.0.retain(|stamp| !gone(*stamp));
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl std::ops::Deref for Stamps {
+    type Target = [Stamp];
+
+    #[inline]
+    fn deref(&self) -> &[Stamp] {
+        &self.0
+    }
+}
+
+impl From<Stamp> for Stamps {
+    fn from(stamp: Stamp) -> Self {
+        Self(smallvec::smallvec![stamp])
+    }
+}
+
+/// For each lane, the last operation that is known to come first.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Clock(Vec<u64>);
+
+impl Clock {
+    #[inline]
+    pub fn covers(&self, stamp: Stamp) -> bool {
+        self.0.get(stamp.lane as usize).is_some_and(|&number| number >= stamp.number)
+    }
+
+    pub fn advance(&mut self, stamp: Stamp) {
+        let lane = stamp.lane as usize;
+        if self.0.len() <= lane {
+            self.0.resize(lane + 1, 0);
+        }
+        self.0[lane] = self.0[lane].max(stamp.number);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        if self.0.len() < other.0.len() {
+            self.0.resize(other.0.len(), 0);
+        }
+        for (mine, &theirs) in self.0.iter_mut().zip(&other.0) {
+            *mine = theirs.max(*mine);
+        }
+    }
+
+    /// Becomes a copy of `other` without giving up its storage.
+    #[inline]
+    pub fn assign(&mut self, other: &Self) {
+        self.0.clone_from(&other.0);
+    }
+
+    /// Grows strictly along every chain of dependencies, so waiting for the heaviest clock first
+    /// makes the waits that it implies unnecessary.
+    pub fn weight(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    pub fn stamps(&self) -> impl Iterator<Item = Stamp> {
+        (0..).zip(&self.0).map(|(lane, &number)| Stamp { lane, number })
+    }
+}

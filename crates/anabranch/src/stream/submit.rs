@@ -1,0 +1,79 @@
+//! The one path of every operation: order, enqueue, stamp.
+
+use smallvec::SmallVec;
+
+use super::Stream;
+use crate::backend::{Queue, Space};
+use crate::device::{Access, Locks};
+use crate::error::{Call, Outcome};
+use crate::memory::User;
+use crate::order::Stamp;
+
+impl Stream {
+    /// Issues an operation, or records it if a capture is under way.
+    ///
+    /// `enqueue` gets the address at which each access starts. It may rely on the queue contract for
+    /// those ranges: each is valid and ordered against all other work, and stays so until this has
+    /// finished. Whether two of them overlap is for the caller to know.
+    #[inline]
+    pub(crate) fn submit<F>(&self, call: Call, accesses: &[Access], enqueue: F) -> Outcome
+    where
+        F: Fn(&Queue, &[usize]) -> Outcome + Send + Sync + 'static,
+    {
+        match self.active_recording() {
+            Some(recording) => recording.add(call, accesses, std::sync::Arc::new(enqueue)),
+            None => self.issue(call, accesses, None, enqueue).map(drop),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_usable(&self) -> Outcome {
+        let timelines = &self.device.0.timelines;
+        timelines.check_caller().and_then(|()| timelines.health())
+    }
+
+    /// Issues an operation now, whatever is being captured. It also comes after `after`.
+    #[inline]
+    pub(crate) fn issue(
+        &self,
+        _call: Call,
+        accesses: &[Access],
+        after: Option<Stamp>,
+        enqueue: impl FnOnce(&Queue, &[usize]) -> Outcome,
+    ) -> Outcome<Stamp> {
+        self.check_usable()?;
+        for access in accesses {
+            self.device.check_owns("array", &access.buffer.device)?;
+        }
+        let timelines = &self.device.0.timelines;
+        let mut turn = timelines.turn(&self.lane);
+        let mut locks = Locks::new();
+        locks.acquire(accesses);
+
+        let mut addresses = SmallVec::<[usize; 16]>::new();
+        for access in accesses {
+            addresses
+                .push(locks.prepare(access, User::Stream(&self.lane), |stamp| turn.follow(stamp))?);
+        }
+        after.into_iter().for_each(|stamp| turn.follow(stamp));
+        turn.wait()?;
+
+        // Stamped even if it fails, since a part of it may have been enqueued.
+        let enqueued = enqueue(&self.lane.queue, &addresses);
+        let stamp = turn.advance();
+        accesses.iter().for_each(|access| locks.record(access, stamp));
+        enqueued?;
+        if !accesses.is_empty() {
+            turn.mark_if_shared(
+                accesses.iter().any(|access| access.buffer.space == Space::Pinned),
+            )?;
+        }
+        drop(locks);
+        drop(turn);
+
+        if self.device.0.config.debug_sync && !self.is_stalled() {
+            timelines.wait(stamp)?;
+        }
+        Ok(stamp)
+    }
+}

@@ -1,0 +1,163 @@
+//! Joins the plain data of [`order`](crate::order) to real queues.
+//!
+//! A [`Lane`] is a queue that numbers its operations. A *mark* is an event recorded after one of
+//! them, with the lane's clock at that point. While only one lane of a device is in use, no marks
+//! are made. After that each operation leaves one, so that a consumer waits for its producer alone.
+//!
+//! Locks are taken in this order: a lane's turn, buffers by address, a pool, a lane's marks.
+
+mod host;
+mod marks;
+mod notifier;
+mod turn;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use notifier::{Notifier, WakerSlot};
+use parking_lot::Mutex;
+
+use crate::backend::{Backend, InsideOperation, Queue};
+use crate::error::{Cause, Outcome};
+use crate::fork::Process;
+use crate::order::Stamp;
+
+/// All the lanes of one device.
+pub(crate) struct Timelines {
+    lanes: boxcar::Vec<Arc<Lane>>,
+    /// Lanes whose streams have been dropped, the latest last.
+    spare: Mutex<Vec<u32>>,
+    /// How many lanes have ever had work.
+    active: AtomicUsize,
+    /// A failure that the back end cannot know of: another device's, or a host function's on a GPU.
+    pub fault: Arc<OnceLock<Cause>>,
+    pub process: Process,
+    /// Declared last: dropping a lane finishes its work, which uses the back end's plans.
+    pub backend: Backend,
+}
+
+// Aligned so that threads on different lanes share no cache line.
+#[repr(align(128))]
+pub(crate) struct Lane {
+    pub index: u32,
+    pub queue: Queue,
+    pub urgent: bool,
+    turn: Mutex<turn::State>,
+    marks: Mutex<marks::Marks>,
+    /// The number of the last operation that has been enqueued.
+    issued: AtomicU64,
+    /// The number of the last operation that the host knows to have finished.
+    finished: AtomicU64,
+    /// Set once the host has waited for an operation with others queued behind it. The host is then
+    /// a consumer like any other, and operations on pinned memory leave marks even on a lone lane.
+    host_overlaps: AtomicBool,
+    pub waits: AtomicU64,
+    pub records: AtomicU64,
+    pub host_waits: AtomicU64,
+}
+
+impl Lane {
+    /// The last operation that has been enqueued.
+    #[inline]
+    pub fn latest(&self) -> Stamp {
+        Stamp { lane: self.index, number: self.issued.load(Ordering::Acquire) }
+    }
+
+    /// Acquire, because whoever learns that work has finished may go on to touch its memory.
+    #[inline]
+    fn finished(&self) -> u64 {
+        self.finished.load(Ordering::Acquire)
+    }
+
+    fn finish(&self, number: u64) {
+        self.finished.fetch_max(number, Ordering::Release);
+    }
+}
+
+impl Timelines {
+    pub fn new(backend: Backend) -> Self {
+        Self {
+            lanes: boxcar::Vec::new(),
+            spare: Mutex::default(),
+            active: AtomicUsize::new(0),
+            fault: Arc::default(),
+            process: Process::current(),
+            backend,
+        }
+    }
+
+    /// Fails where taking the device's locks could hang: in a forked child, or within an operation.
+    #[inline]
+    pub fn check_caller(&self) -> Outcome {
+        self.process.check().and_then(|()| InsideOperation::refuse())
+    }
+
+    #[inline]
+    pub fn health(&self) -> Outcome {
+        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+    }
+
+    #[inline]
+    fn lane(&self, index: u32) -> &Arc<Lane> {
+        &self.lanes[index as usize]
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = &Arc<Lane>> {
+        self.lanes.iter().map(|(_, lane)| lane)
+    }
+
+    /// Whether the host already knows that the operation has finished.
+    #[inline]
+    pub fn is_finished(&self, stamp: Stamp) -> bool {
+        self.lane(stamp.lane).finished() >= stamp.number
+    }
+
+    /// A lane for a new stream. A spare one is taken only if its old work cannot delay the new: that
+    /// work has finished, or `parent`, which the new stream is about to follow, has waited for it.
+    pub fn acquire(&self, urgent: bool, parent: Option<&Lane>) -> Outcome<Arc<Lane>> {
+        self.check_caller()?;
+        let mut spare = self.spare.lock();
+        let find = |free: &dyn Fn(Stamp) -> bool| {
+            spare
+                .iter()
+                .map(|&index| self.lane(index))
+                .position(|lane| lane.urgent == urgent && free(lane.latest()))
+        };
+        let found = find(&|last| {
+            self.is_finished(last) || parent.is_some_and(|lane| lane.has_waited_for(last))
+        })
+        .or_else(|| find(&|last| self.refresh(last.lane).is_ok() && self.is_finished(last)));
+        if let Some(at) = found {
+            return Ok(self.lane(spare.remove(at)).clone());
+        }
+        drop(spare);
+        let queue = self.backend.queue(urgent)?;
+        let index = self.lanes.push_with(|index| {
+            Arc::new(Lane {
+                index: index as u32,
+                queue,
+                urgent,
+                turn: Mutex::default(),
+                marks: Mutex::default(),
+                issued: AtomicU64::new(0),
+                finished: AtomicU64::new(0),
+                host_overlaps: AtomicBool::new(false),
+                waits: AtomicU64::new(0),
+                records: AtomicU64::new(0),
+                host_waits: AtomicU64::new(0),
+            })
+        });
+        Ok(self.lanes[index].clone())
+    }
+
+    /// Takes back the lane of a dropped stream. Its numbering goes on, so old stamps stay valid.
+    pub fn release(&self, lane: &Lane) {
+        self.spare.lock().push(lane.index);
+    }
+}
+
+/// Adds to a counter that only the holder of some lock changes, without a locked instruction.
+#[inline]
+fn bump(counter: &AtomicU64) {
+    counter.store(counter.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+}
