@@ -1,8 +1,37 @@
 //! The `anabranch` command.
 
+#[macro_use]
+mod output;
+
 mod dataset;
 mod hub;
+mod info;
 mod labels;
+mod options;
 mod photo;
 
-fn main() {}
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs deep-learning work on streams that cannot race, on an NVIDIA GPU or the CPU.
+#[derive(Parser)]
+#[command(name = "anabranch", version)]
+enum Command {
+    Info(info::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Info(args) => info::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // As a shell reports a command that SIGPIPE ended.
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::from(141),
+        Err(error) => {
+            note!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

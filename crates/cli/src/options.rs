@@ -1,0 +1,77 @@
+//! The options that choose and configure the device.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anabranch::formats::tensorflow::{self, Encoding, MessageType};
+use anabranch::{Config, Device, DeviceSelector};
+use anyhow::{Context, Result};
+
+/// Options override the file, which overrides the `ANABRANCH_*` variables.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device options")]
+pub struct DeviceOptions {
+    /// auto, cpu or cuda:N [default: ANABRANCH_DEVICE, else auto: a GPU if one works]
+    #[arg(long, value_name = "D", value_parser = selector)]
+    device: Option<DeviceSelector>,
+    /// Take settings from a TensorFlow configuration (.pb, .pbtxt or .json)
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// What that file holds: ConfigProto (the default), GPUOptions or StreamMergeOptions
+    #[arg(long, value_name = "TYPE", requires = "config")]
+    message: Option<MessageType>,
+}
+
+impl DeviceOptions {
+    /// The settings. Fields of the file that are not used are noted on standard error.
+    pub fn config(&self) -> Result<Config> {
+        let mut config = from_env()?;
+        if let Some(path) = &self.config {
+            let unused = apply_file(&mut config, path, self.message)?;
+            if !unused.is_empty() {
+                note!("note: {}: not used: {}", path.display(), unused.join(", "));
+            }
+        }
+        config.device = self.device.unwrap_or(config.device);
+        Ok(config)
+    }
+
+    /// Opens the device with those settings.
+    pub fn open(&self) -> Result<Device> {
+        open(self.config()?)
+    }
+}
+
+pub fn from_env() -> Result<Config> {
+    Config::from_env().map_err(plain)
+}
+
+pub fn open(config: Config) -> Result<Device> {
+    Device::open(config).map_err(plain)
+}
+
+/// Returns the fields that are set but not used.
+pub fn apply_file(
+    config: &mut Config,
+    path: &Path,
+    message: Option<MessageType>,
+) -> Result<Vec<String>> {
+    let encoding = Encoding::from_path(path)?;
+    let name = || path.display().to_string();
+    let file = File::open(path).with_context(name)?;
+    match tensorflow::apply(config, file, message.unwrap_or(MessageType::ConfigProto), encoding) {
+        Err(error @ tensorflow::Error::Malformed { .. }) if message.is_none() => {
+            anyhow::bail!("{}: {error} (`--message` chooses another type)", name())
+        }
+        other => other.with_context(name),
+    }
+}
+
+fn selector(text: &str) -> Result<DeviceSelector> {
+    text.parse().map_err(plain)
+}
+
+/// The cause alone: this program's source line is no help with a mistake in a setting.
+fn plain(error: anabranch::Error) -> anyhow::Error {
+    anyhow::anyhow!("{}", error.kind())
+}
