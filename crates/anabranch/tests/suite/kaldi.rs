@@ -1,19 +1,17 @@
 //! Kaldi's vectors, against files that Kaldi wrote or judged, and against arbitrary input.
 
-#[path = "data/golden.rs"]
-mod golden;
-
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::fmt::Debug;
 use std::io::{self, Read};
 
 use anabranch::formats::kaldi::{self, Element, ErrorKind, Form, Reader};
-use golden::hex;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
+
+use crate::golden::{self, hex};
 
 thread_local!(static LARGEST_ALLOCATION: Cell<usize> = const { Cell::new(0) });
 
@@ -59,7 +57,7 @@ fn trickle(rest: &[u8], step: usize) -> Trickle<'_> {
 }
 
 fn cases(kind: &str) -> Vec<(Value, Vec<u8>)> {
-    let mut cases = golden::cases(include_str!("data/kaldi.json"));
+    let mut cases = golden::cases(include_str!("../data/kaldi.json"));
     cases.retain(|(case, _)| case["kind"].as_str().unwrap().starts_with(kind));
     cases
 }

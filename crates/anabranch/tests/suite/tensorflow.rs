@@ -1,20 +1,18 @@
 //! TensorFlow's messages, against files that TensorFlow wrote or judged, and against bad input.
 
-#[path = "data/golden.rs"]
-mod golden;
-
 use std::io;
 
 use anabranch::formats::tensorflow::Encoding::{Binary, Json, Text};
 use anabranch::formats::tensorflow::MessageType::{ConfigProto, GpuOptions};
 use anabranch::formats::tensorflow::{self, Encoding, Error, MessageType, StreamMergeOptions};
 use anabranch::{Config, MemoryLimit, StreamMerge};
-use golden::hex;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use crate::golden::{self, hex};
+
 fn cases() -> Vec<(Value, Vec<u8>)> {
-    golden::cases(include_str!("data/tensorflow.json"))
+    golden::cases(include_str!("../data/tensorflow.json"))
 }
 
 /// Applies a message to the defaults, which an error must leave as they were.

@@ -1,0 +1,70 @@
+//! What the tests share.
+
+#![allow(dead_code)]
+
+mod child;
+
+use std::future::IntoFuture;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::Thread;
+
+use anabranch::{AsView, Config, Device, DeviceSelector, Pod, Stream, Tuning};
+#[allow(unused_imports)]
+pub use child::{child, in_child, is_child};
+
+/// The environment's settings, but with the CPU as the default device, no tuning and no disk cache.
+pub fn config() -> Config {
+    let mut config = Config::from_env().unwrap();
+    if config.device == DeviceSelector::Auto {
+        config.device = DeviceSelector::Cpu;
+    }
+    config.tuning = Tuning::Off;
+    config.cache_dir = None;
+    config
+}
+
+/// A fresh opening of the device under test.
+pub fn device() -> Device {
+    device_with(|_| {})
+}
+
+/// Like [`device`], with edited settings.
+pub fn device_with(edit: impl FnOnce(&mut Config)) -> Device {
+    let mut config = config();
+    edit(&mut config);
+    Device::open(config).unwrap()
+}
+
+/// Like [`device`], for a test that makes no sense on the CPU.
+pub fn gpu() -> Device {
+    let device = device();
+    assert!(device.is_gpu(), "this test needs ANABRANCH_DEVICE=cuda");
+    device
+}
+
+/// The contents of an array, fetched by `stream`.
+#[track_caller]
+pub fn read<T: Pod>(stream: &Stream, array: &impl AsView<T>) -> Vec<T> {
+    stream.to_vec(array).unwrap().wait().unwrap()
+}
+
+/// Runs a future on this thread, and polls it only when it is woken.
+pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    struct Unpark(Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+    let mut future = std::pin::pin!(future.into_future());
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => std::thread::park(),
+        }
+    }
+}
