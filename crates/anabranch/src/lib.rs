@@ -36,6 +36,7 @@ mod ops;
 mod order;
 mod shape;
 mod stream;
+mod sync;
 mod timeline;
 
 pub use array::{
@@ -56,5 +57,8 @@ pub use kernel::{
 pub use memory::MemoryStats;
 pub use number::{Float, Number};
 pub use ops::{Broadcast, Comparison, Conv2d, Epilogue, Matmul, Mismatch, Rng};
+#[cfg(feature = "sabotage")]
+#[doc(hidden)]
+pub use order::sabotage;
 pub use shape::Layout;
 pub use stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup};

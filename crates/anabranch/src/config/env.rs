@@ -21,6 +21,7 @@ impl Config {
     /// | `ANABRANCH_PINNED_LIMIT` | a size |
     /// | `ANABRANCH_TUNING` | `off`, `deterministic`, `quick`, `thorough` |
     /// | `ANABRANCH_DEBUG_SYNC` | `1`, `true`, `on`, `yes` or their opposites |
+    /// | `ANABRANCH_HOSTILE_SCHEDULE` | a seed from 0 to 2⁶⁴ − 1, or `off` |
     #[track_caller]
     pub fn from_env() -> Result<Self> {
         Call::run("Config::from_env", |_| Self::from_variables(&|name| std::env::var_os(name)))
@@ -56,6 +57,10 @@ impl Config {
         env.set(&mut config.tuning, "ANABRANCH_TUNING", tunings, tuning)?;
         let switches = "1, true, on, yes, 0, false, off or no";
         env.set(&mut config.debug_sync, "ANABRANCH_DEBUG_SYNC", switches, switch)?;
+        let seed =
+            |text: &str| if text == "off" { Some(None) } else { text.parse().ok().map(Some) };
+        let seeds = "a seed from 0 to 18446744073709551615, or off";
+        env.set(&mut config.hostile_schedule, "ANABRANCH_HOSTILE_SCHEDULE", seeds, seed)?;
         Ok(config)
     }
 }
@@ -170,6 +175,7 @@ mod tests {
             ("ANABRANCH_PINNED_LIMIT", "2mb"),
             ("ANABRANCH_DEBUG_SYNC", "On"),
             ("ANABRANCH_THREADS", " "),
+            ("ANABRANCH_HOSTILE_SCHEDULE", " 7\r"),
         ])
         .unwrap();
         assert_eq!(config.device, DeviceSelector::Cuda(1));
@@ -177,6 +183,7 @@ mod tests {
         assert_eq!(config.memory_limit, MemoryLimit::Bytes(3 << 29));
         assert_eq!(config.pinned_limit, Some(2_000_000));
         assert!(config.debug_sync);
+        assert_eq!(config.hostile_schedule, Some(7));
         assert_eq!(config.threads, 0);
     }
 
@@ -193,6 +200,7 @@ mod tests {
             ("ANABRANCH_MEMORY_LIMIT", "120%", "100%"),
             ("ANABRANCH_PINNED_LIMIT", "inf", "MiB"),
             ("ANABRANCH_DEBUG_SYNC", "2", "true"),
+            ("ANABRANCH_HOSTILE_SCHEDULE", "-1", "seed"),
         ] {
             let message = read(&[(name, value)]).unwrap_err().to_string();
             assert!([name, value, accepted].iter().all(|part| message.contains(part)), "{message}");

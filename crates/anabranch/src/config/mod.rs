@@ -102,6 +102,10 @@ pub struct Config {
     pub tuning: Tuning,
     /// Wait for each operation as it is issued, so that a fault is blamed on the call that caused it.
     pub debug_sync: bool,
+    /// A seed that makes the CPU device try to expose missing orderings, for tests. Its streams hold
+    /// work back for up to 4 ms unless something waits for it, and a graph's nodes run one at a time
+    /// in a shuffled order. The seed fixes those choices, but not the system's timing. A GPU ignores it.
+    pub hostile_schedule: Option<u64>,
 }
 
 impl Default for Config {
@@ -122,6 +126,7 @@ impl Default for Config {
             pinned_growth: true,
             tuning: Tuning::Quick,
             debug_sync: false,
+            hostile_schedule: None,
         }
     }
 }

@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::Device;
 use crate::backend::Space;
 use crate::error::{ErrorKind, Outcome, invalid};
 use crate::memory::{ALIGNMENT, Block, User};
-use crate::order::{History, Stamp, Stamps};
+use crate::order::{History, Rule, Stamp, Stamps};
+use crate::sync::{Mutex, MutexGuard};
 
 /// A history with more spans than this sheds its finished stamps when all of it is next read.
 const MANY_SPANS: usize = 8;
@@ -154,8 +154,11 @@ impl Buffer {
         self.device.0.timelines.check_caller()?;
         let mut state = self.state.lock();
         let address = self.bind(&mut state, User::Host)?;
+        let rule = if write { Rule::PinnedWrite } else { Rule::PinnedRead };
         // A graph's replay on another thread may add work while this one waits.
-        while let Some(&stamp) = self.pending_in(&state, 0..self.bytes, write).first() {
+        while let Some(&stamp) = self.pending_in(&state, 0..self.bytes, write).first()
+            && rule.holds()
+        {
             MutexGuard::unlocked(&mut state, || self.device.0.timelines.wait(stamp))?;
         }
         self.device.0.timelines.health()?;
@@ -219,7 +222,7 @@ impl<'a> Locks<'a> {
         &mut self,
         access: &Access,
         user: User,
-        follow: impl FnMut(Stamp),
+        mut follow: impl FnMut(Stamp),
     ) -> Outcome<usize> {
         let Access { buffer, range, write } = access;
         let state = self.state(buffer);
@@ -230,7 +233,11 @@ impl<'a> Locks<'a> {
         if state.history.span_count() > MANY_SPANS && range.len() == buffer.bytes {
             state.history.forget(|stamp| buffer.device.0.timelines.is_finished(stamp));
         }
-        state.history.dependencies(range.clone(), *write, follow);
+        state.history.conflicts(range.clone(), *write, |rule, stamp| {
+            if rule.holds() {
+                follow(stamp);
+            }
+        });
         Ok(address + range.start)
     }
 

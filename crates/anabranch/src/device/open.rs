@@ -21,7 +21,9 @@ impl Device {
         Call::run("Device::open", |_| {
             config.validate()?;
             let pool = CpuPool::new(config.threads);
-            let cpu = || (Backend::Cpu(Cpu::new(pool.clone())), DeviceInfo::cpu());
+            let cpu = || {
+                (Backend::Cpu(Cpu::new(pool.clone(), config.hostile_schedule)), DeviceInfo::cpu())
+            };
             let ((backend, info), fallback_reason) = match config.device {
                 DeviceSelector::Cpu => (cpu(), None),
                 DeviceSelector::Cuda(_) => (gpu(&config)?, None),

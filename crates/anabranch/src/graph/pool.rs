@@ -3,12 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use crate::backend::Space;
 use crate::device::{Buffer, Device};
 use crate::error::Outcome;
 use crate::memory::User;
+use crate::sync::Mutex;
 
 /// Memory for the temporaries of several graphs, such as one model's at several batch sizes.
 ///

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::GraphPool;
@@ -11,9 +10,10 @@ use crate::backend::{Executable, Node, Space};
 use crate::device::{Access, Buffer};
 use crate::error::{Call, ErrorKind, Outcome, invalid};
 use crate::memory::{ALIGNMENT, User};
-use crate::order::Stamps;
+use crate::order::{Rule, Stamps};
 use crate::stream::Stream;
 use crate::stream::recording::{Recording, Step, Tape, Use};
+use crate::sync::Mutex;
 
 enum Slot {
     Kept(Arc<Buffer>),
@@ -100,7 +100,7 @@ impl Program {
             self.slots.iter().zip(&self.schedule.offsets).map(start).collect::<Outcome<_>>()?;
         let nodes =
             self.steps.iter().zip(&self.schedule.predecessors).map(|(step, predecessors)| Node {
-                predecessors,
+                predecessors: if Rule::GraphEdge.holds() { predecessors } else { &[] },
                 addresses: step
                     .uses
                     .iter()
@@ -127,7 +127,8 @@ impl Program {
         });
         let accesses: SmallVec<[Access; 16]> =
             kept.chain(arena.iter().map(|arena| arena.whole(true))).collect();
-        let issued = stream.issue(call, &accesses, None, |queue, _| match &built.executable {
+        let accesses = if Rule::Replay.holds() { &accesses[..] } else { &[] };
+        let issued = stream.issue(call, accesses, None, |queue, _| match &built.executable {
             // SAFETY: the accesses cover those of all nodes, at the addresses that they were built
             // with, and the edges order every two nodes that conflict.
             Some((_, executable)) => unsafe { queue.replay(executable) },

@@ -12,12 +12,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::{Block, Heap};
 use crate::backend::{Pages, Space};
 use crate::error::{Cause, ErrorKind, Outcome};
 use crate::order::Stamp;
+use crate::sync::{Mutex, MutexGuard};
 use crate::timeline::{Lane, Timelines};
 
 /// Every block starts at a multiple of this, which is what NVIDIA's libraries want.

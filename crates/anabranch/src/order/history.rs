@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Stamp, Stamps};
+use super::{Rule, Stamp, Stamps};
 
 /// The last write to each byte range of a buffer, and each lane's latest read since then.
 #[derive(Debug)]
@@ -32,14 +32,21 @@ impl History {
     /// Reports the stamps that a read or write of `range` must follow, perhaps with repeats.
     #[inline]
     pub fn dependencies(&self, range: Range<usize>, write: bool, mut follow: impl FnMut(Stamp)) {
+        self.conflicts(range, write, |_, stamp| follow(stamp));
+    }
+
+    /// Like [`dependencies`](Self::dependencies), with the reason for each.
+    #[inline]
+    pub fn conflicts(&self, range: Range<usize>, write: bool, mut follow: impl FnMut(Rule, Stamp)) {
         if range.is_empty() {
             return;
         }
-        self.inherited.iter().copied().for_each(&mut follow);
+        self.inherited.iter().for_each(|&stamp| follow(Rule::BlockReuse, stamp));
+        let after_write = if write { Rule::WriteAfterWrite } else { Rule::ReadAfterWrite };
         for span in &self.spans[self.index_of(range.start)..] {
-            span.write.into_iter().for_each(&mut follow);
+            span.write.into_iter().for_each(|stamp| follow(after_write, stamp));
             if write {
-                span.reads.iter().copied().for_each(&mut follow);
+                span.reads.iter().for_each(|&stamp| follow(Rule::WriteAfterRead, stamp));
             }
             if span.end >= range.end {
                 break;

@@ -5,9 +5,44 @@
 //! [`Clock`] says which of those it has already waited for.
 
 mod history;
+#[cfg(feature = "sabotage")]
+pub mod sabotage;
 
 pub(crate) use history::History;
 use smallvec::SmallVec;
+
+/// A reason for one piece of work to come after another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// It reads what the other writes.
+    ReadAfterWrite,
+    /// It writes what the other reads.
+    WriteAfterRead,
+    /// It writes what the other writes.
+    WriteAfterWrite,
+    /// It uses a block that the other used for an earlier array.
+    BlockReuse,
+    /// The host reads pinned memory that the other writes.
+    PinnedRead,
+    /// The host writes pinned memory that the other uses.
+    PinnedWrite,
+    /// Both are nodes of one graph, and they conflict.
+    GraphEdge,
+    /// One of the two is a replay, and they conflict.
+    Replay,
+}
+
+impl Rule {
+    /// Always true, except in the tests that show that a missing ordering is noticed.
+    #[inline(always)]
+    pub(crate) fn holds(self) -> bool {
+        #[cfg(feature = "sabotage")]
+        if sabotage::is_removed(self) {
+            return false;
+        }
+        true
+    }
+}
 
 /// One operation: its lane and its number there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

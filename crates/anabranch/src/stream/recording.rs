@@ -9,12 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
-
 use super::Stream;
 use crate::backend::Enqueue;
 use crate::device::{Access, Buffer, Device};
 use crate::error::{Call, ErrorKind, Outcome};
+use crate::sync::Mutex;
 
 thread_local! {
     /// The captures that this thread is inside: at most one for each device.

@@ -11,16 +11,16 @@ mod marks;
 mod notifier;
 mod turn;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use notifier::{Notifier, WakerSlot};
-use parking_lot::Mutex;
 
 use crate::backend::{Backend, InsideOperation, Queue};
 use crate::error::{Cause, Outcome};
 use crate::fork::Process;
 use crate::order::Stamp;
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
 
 /// All the lanes of one device.
 pub(crate) struct Timelines {

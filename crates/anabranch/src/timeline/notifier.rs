@@ -7,12 +7,11 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::Timelines;
 use crate::backend::contain;
 use crate::error::{Outcome, system};
 use crate::order::Stamps;
+use crate::sync::{Condvar, Mutex, MutexGuard, thread};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_micros(200);
@@ -66,7 +65,7 @@ impl Notifier {
         let mut state = self.0.state.lock();
         if state.timelines.is_none() {
             let shared = self.0.clone();
-            let thread = std::thread::Builder::new().name("anabranch-notifier".into());
+            let thread = thread::Builder::new().name("anabranch-notifier".into());
             thread.spawn(move || shared.run()).map_err(|error| system("start a thread", error))?;
             state.timelines = Some(timelines.clone());
         }

@@ -2,11 +2,10 @@
 
 use std::sync::atomic::Ordering;
 
-use parking_lot::MutexGuard;
-
 use super::{Lane, Timelines, bump};
 use crate::error::Outcome;
 use crate::order::{Clock, Stamp, Stamps};
+use crate::sync::MutexGuard;
 
 #[derive(Default)]
 pub(super) struct State {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::hostile::Dice;
 use super::queue::Task;
 use super::{Cpu, Queue};
 use crate::backend::{self, Node};
@@ -39,6 +40,9 @@ impl Queue {
     /// The queue contract, for all the graph's work.
     pub unsafe fn replay(&self, graph: &Graph) -> Outcome {
         let vertices = graph.0.clone();
+        if let Some(dice) = self.dice() {
+            return self.push(move |cpu| one_at_a_time(cpu, &vertices, dice.clone()));
+        }
         self.push(move |cpu| {
             let waiting =
                 vertices.iter().map(|vertex| AtomicUsize::new(vertex.predecessors)).collect();
@@ -55,6 +59,27 @@ impl Queue {
     }
 }
 
+/// Runs the vertices in some order that the edges allow, most often far from the written one.
+fn one_at_a_time(cpu: &Cpu, vertices: &[Vertex], mut dice: Dice) -> Outcome {
+    let mut waiting: Vec<_> = vertices.iter().map(|vertex| vertex.predecessors).collect();
+    let mut ready: Vec<_> = (0..vertices.len()).filter(|&index| waiting[index] == 0).collect();
+    while !ready.is_empty() {
+        let vertex = &vertices[ready.swap_remove(dice.below(ready.len()))];
+        vertex.run(cpu)?;
+        for &successor in &vertex.successors {
+            waiting[successor] -= 1;
+            ready.extend((waiting[successor] == 0).then_some(successor));
+        }
+    }
+    Ok(())
+}
+
+impl Vertex {
+    fn run(&self, cpu: &Cpu) -> Outcome {
+        cpu.health().and_then(|()| self.tasks.iter().try_for_each(|task| task(cpu)))
+    }
+}
+
 struct Run<'a> {
     cpu: &'a Cpu,
     vertices: &'a [Vertex],
@@ -67,11 +92,7 @@ impl Run<'_> {
     fn from<'s>(&'s self, start: usize, scope: &rayon::Scope<'s>) {
         let mut next = Some(start);
         while let Some(vertex) = next.take().map(|index| &self.vertices[index]) {
-            if let Err(fault) = self
-                .cpu
-                .health()
-                .and_then(|()| vertex.tasks.iter().try_for_each(|task| task(self.cpu)))
-            {
+            if let Err(fault) = vertex.run(self.cpu) {
                 self.cpu.fault.get_or_init(|| fault);
                 return;
             }

@@ -2,6 +2,7 @@
 
 mod builtin;
 mod graph;
+mod hostile;
 mod library;
 mod math;
 mod pages;
@@ -22,13 +23,15 @@ use crate::error::{Cause, Outcome};
 pub(crate) struct Cpu {
     pool: CpuPool,
     pages: pages::HostPages,
+    hostile: Option<hostile::Hostile>,
     /// The first failure. As on a GPU, all later work is skipped and every wait reports it.
     fault: OnceLock<Cause>,
 }
 
 impl Cpu {
-    pub fn new(pool: CpuPool) -> Arc<Self> {
-        Arc::new(Self { pool, pages: pages::HostPages::default(), fault: OnceLock::new() })
+    pub fn new(pool: CpuPool, hostile_seed: Option<u64>) -> Arc<Self> {
+        let hostile = hostile_seed.map(hostile::Hostile::new);
+        Arc::new(Self { pool, hostile, pages: pages::HostPages::default(), fault: OnceLock::new() })
     }
 
     pub fn pages(&self) -> &dyn Pages {

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
 use rayon::prelude::*;
 
+use super::hostile::{Dice, Hostile};
 use super::{Cpu, slice, slice_mut};
 use crate::backend::contain;
 use crate::error::{Outcome, system, unsupported};
+use crate::sync::{Condvar, Mutex, MutexGuard, thread};
 
 /// Issuing blocks while this many tasks are unfinished, as it does on a GPU, to bound memory.
 const DEPTH: u64 = 8192;
@@ -27,6 +28,8 @@ struct Shared {
     state: Mutex<State>,
     arrived: Condvar,
     progressed: Condvar,
+    /// Tells a worker that is holding back that somebody waits for it.
+    wanted: Condvar,
 }
 
 #[derive(Default)]
@@ -38,13 +41,23 @@ struct State {
     wake_at: u64,
     started: bool,
     closed: bool,
+    /// Present under a hostile schedule.
+    dice: Option<Dice>,
+    /// Tasks to hold back: how many come before each, and until when.
+    delays: VecDeque<(u64, Instant)>,
 }
 
 impl Queue {
     pub fn new(cpu: &Arc<Cpu>) -> Self {
+        let dice = cpu.hostile.as_ref().map(Hostile::dice);
+        Self::with(cpu, State { dice, ..State::default() })
+    }
+
+    fn with(cpu: &Arc<Cpu>, state: State) -> Self {
         Self(Arc::new(Shared {
             cpu: cpu.clone(),
-            state: Mutex::default(),
+            state: Mutex::new(state),
+            wanted: Condvar::new(),
             arrived: Condvar::new(),
             progressed: Condvar::new(),
         }))
@@ -52,9 +65,7 @@ impl Queue {
 
     /// A queue with no worker, whose tasks are [collected](Self::collected) instead of run.
     pub(super) fn collector(cpu: &Arc<Cpu>) -> Self {
-        let queue = Self::new(cpu);
-        queue.0.state.lock().started = true;
-        queue
+        Self::with(cpu, State { started: true, ..State::default() })
     }
 
     pub(super) fn collected(&self) -> Vec<Task> {
@@ -91,9 +102,13 @@ impl Queue {
         let mut state = self.0.state.lock();
         if !state.started {
             let shared = self.0.clone();
-            let worker = std::thread::Builder::new().name("anabranch-stream".into());
+            let worker = thread::Builder::new().name("anabranch-stream".into());
             worker.spawn(move || shared.work()).map_err(|error| system("start a worker", error))?;
             state.started = true;
+        }
+        if let Some(delay) = state.dice.as_mut().and_then(Dice::delay) {
+            let earlier = state.pushed;
+            state.delays.push_back((earlier, Instant::now() + delay));
         }
         state.tasks.push_back(task);
         state.pushed += 1;
@@ -112,6 +127,12 @@ impl Queue {
             let pool = cpu.pool.started()?;
             contain(name, || pool.install(&kernel))
         })
+    }
+
+    /// Under a hostile schedule, dice for one task's own choices.
+    pub(super) fn dice(&self) -> Option<Dice> {
+        self.0.cpu.hostile.as_ref()?;
+        self.0.state.lock().dice.as_mut().map(Dice::fork)
     }
 
     pub fn event(&self) -> Event {
@@ -160,7 +181,7 @@ impl Queue {
             let flag = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(flag)) };
             while flag.load(Ordering::Acquire) != 1 {
                 cpu.health()?;
-                std::thread::sleep(Duration::from_micros(50));
+                thread::sleep(Duration::from_micros(50));
             }
             Ok(())
         })
@@ -185,6 +206,7 @@ impl Shared {
                 self.arrived.wait(&mut state);
                 continue;
             };
+            self.hold_back(&mut state);
             drop(state);
             // A task owns users' values, whose destructors may panic; waiters must not hang then.
             let run = AssertUnwindSafe(move || self.cpu.health().and_then(|()| task(&self.cpu)));
@@ -201,6 +223,18 @@ impl Shared {
         }
     }
 
+    /// Lets the next task's delay pass, if it has one, or as much of it as nobody waits for.
+    fn hold_back(&self, state: &mut MutexGuard<State>) {
+        if let Some(&(earlier, until)) = state.delays.front()
+            && earlier == state.done
+        {
+            state.delays.pop_front();
+            if state.wake_at == 0 {
+                self.wanted.wait_until(state, until);
+            }
+        }
+    }
+
     fn pushed(&self) -> u64 {
         self.state.lock().pushed
     }
@@ -209,6 +243,7 @@ impl Shared {
         let mut state = self.state.lock();
         while state.done < count {
             state.wake_at = if state.wake_at == 0 { count } else { state.wake_at.min(count) };
+            self.wanted.notify_one();
             self.progressed.wait(&mut state);
         }
     }
