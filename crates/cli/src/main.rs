@@ -3,6 +3,8 @@
 #[macro_use]
 mod output;
 
+mod array;
+mod config;
 mod dataset;
 mod hub;
 mod info;
@@ -19,11 +21,15 @@ use clap::Parser;
 #[command(name = "anabranch", version)]
 enum Command {
     Info(info::Args),
+    Array(array::Args),
+    Config(config::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Info(args) => info::run(args),
+        Command::Array(args) => array::run(args),
+        Command::Config(args) => config::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anabranch::formats::tensorflow::{self, Encoding, MessageType};
-use anabranch::{Config, Device, DeviceSelector};
-use anyhow::{Context, Result};
+use anabranch::{Config, Device, DeviceSelector, Probe};
+use anyhow::{Context, Result, ensure};
 
 /// Options override the file, which overrides the `ANABRANCH_*` variables.
 #[derive(clap::Args)]
@@ -40,6 +40,25 @@ impl DeviceOptions {
     pub fn open(&self) -> Result<Device> {
         open(self.config()?)
     }
+
+    /// Like [`open`](Self::open), but a GPU must also have NVRTC, cuBLASLt and cuDNN. If `auto`
+    /// ends at the CPU, says why.
+    pub fn open_for_networks(&self) -> Result<Device> {
+        let mut config = self.config()?;
+        let device = open(config.clone())?;
+        let lack = device.is_gpu().then(|| missing_library(&config)).flatten();
+        let Some(lack) = lack else {
+            if let Some(reason) = device.fallback_reason() {
+                note!("note: using the CPU, since no GPU works: {reason}");
+            }
+            return Ok(device);
+        };
+        ensure!(config.device == DeviceSelector::Auto, "{device} needs {lack}");
+        note!("note: using the CPU, since {device} needs {lack}");
+        drop(device);
+        config.device = DeviceSelector::Cpu;
+        open(config)
+    }
 }
 
 pub fn from_env() -> Result<Config> {
@@ -65,6 +84,13 @@ pub fn apply_file(
         }
         other => other.with_context(name),
     }
+}
+
+fn missing_library(config: &Config) -> Option<String> {
+    let Probe { nvrtc, cublas_lt, cudnn, .. } = Probe::new(config);
+    [("NVRTC", nvrtc), ("cuBLASLt", cublas_lt), ("cuDNN", cudnn)].into_iter().find_map(
+        |(name, library)| Some(format!("{name}, which is unavailable: {}", library.err()?)),
+    )
 }
 
 fn selector(text: &str) -> Result<DeviceSelector> {

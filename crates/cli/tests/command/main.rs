@@ -3,6 +3,8 @@
 //! `ANABRANCH_COMMAND` names another executable to test, and `ANABRANCH_DEVICE` another device than
 //! the CPU.
 
+mod array;
+mod config;
 mod info;
 
 use std::ffi::OsStr;
