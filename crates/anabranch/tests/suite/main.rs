@@ -3,8 +3,15 @@
 //!
 //! Ignored tests say in their names what they need: `gpu_only`, `large_memory` or `soak`.
 
+mod capture;
 mod common;
+mod conv;
 mod golden;
 mod kaldi;
+mod matmul;
+mod memory;
+mod ordering;
+mod pinned;
+mod sizes;
 #[cfg(feature = "tensorflow")]
 mod tensorflow;

@@ -3,6 +3,9 @@
 #![allow(dead_code)]
 
 mod child;
+mod kernels;
+pub mod reals;
+mod stall;
 
 use std::future::IntoFuture;
 use std::sync::Arc;
@@ -12,6 +15,10 @@ use std::thread::Thread;
 use anabranch::{AsView, Config, Device, DeviceSelector, Pod, Stream, Tuning};
 #[allow(unused_imports)]
 pub use child::{child, in_child, is_child};
+pub use kernels::Kernels;
+pub use stall::{let_others_run, stall};
+
+pub const MIB: usize = 1 << 20;
 
 /// The environment's settings, but with the CPU as the default device, no tuning and no disk cache.
 pub fn config() -> Config {
@@ -41,6 +48,15 @@ pub fn gpu() -> Device {
     let device = device();
     assert!(device.is_gpu(), "this test needs ANABRANCH_DEVICE=cuda");
     device
+}
+
+/// New streams of `device`, whose pools have grown, so that small arrays need no call that may wait
+/// for a stalled stream.
+pub fn streams<const N: usize>(device: &Device) -> [Stream; N] {
+    device.reserve_pinned(2 * MIB).unwrap();
+    let streams = [(); N].map(|()| device.new_stream().unwrap());
+    drop(streams[0].alloc::<u8>(1).unwrap());
+    streams
 }
 
 /// The contents of an array, fetched by `stream`.

@@ -1,0 +1,132 @@
+//! Captures take ordinary code, and no mistake in one harms the device.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::channel;
+
+use anabranch::{Device, Error, ErrorKind, Result, Stream};
+
+use crate::common::{MIB, device, read, streams};
+
+#[test]
+fn arrays_stay_ordered_before_and_after_a_capture() -> Result<()> {
+    let device = device();
+    let [a, b] = streams(&device);
+    for _ in 0..2 {
+        let mut x = b.zeros::<i32>(100)?;
+        let graph = device.capture(|_| a.add_scalar(&mut x, 1))?;
+        (0..3).try_for_each(|_| a.replay(&graph))?;
+        assert_eq!(read(&b, &x), [3; 100]);
+        drop(graph);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_captured_upload_keeps_its_own_copy_of_the_values() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    let mut x = stream.zeros::<i32>(3)?;
+    let graph = device.capture(|s| s.upload(&Vec::from([2, 3, 5]), &mut x))?;
+    for _ in 0..3 {
+        let churn = |len| Ok((vec![0xFFu8; len], device.pinned_from(&vec![0xFFu8; len])?));
+        let _churned: Vec<_> = (1..64).map(|n| churn(4 * n)).collect::<Result<_>>()?;
+        stream.zero(&mut x)?;
+        stream.replay(&graph)?;
+        assert_eq!(read(&stream, &x), [2, 3, 5]);
+    }
+    Ok(())
+}
+
+#[test]
+fn other_threads_keep_working_during_a_capture() -> Result<()> {
+    let device = device();
+    let [mine, theirs] = streams(&device);
+    let mut x = mine.zeros::<i32>(4)?;
+    let ((go, started), (done, finished)) = (channel(), channel());
+    let other = std::thread::spawn(move || {
+        for round in started {
+            let work = || -> Result<_> {
+                let (device, values) = (theirs.device(), vec![round; MIB / 4]);
+                let before = device.counters().driver_allocations;
+                let landed = read(&theirs, &theirs.array_from(&values)?);
+                let grew = device.counters().driver_allocations >= before + 2;
+                device.trim()?;
+                device.trim_pinned()?;
+                Ok(grew && landed == values)
+            };
+            done.send(work()).unwrap();
+        }
+    });
+    for round in 0..100 {
+        let graph = device.capture(|s| {
+            s.add_scalar(&mut x, 1)?;
+            go.send(round).unwrap();
+            assert!(finished.recv().unwrap()?);
+            s.add_scalar(&mut x, 10)
+        })?;
+        assert!(graph.nodes().eq(["add_scalar"; 2]));
+        mine.replay(&graph)?;
+    }
+    drop(go);
+    other.join().unwrap();
+    assert_eq!(read(&mine, &x), [1100; 4]);
+    Ok(())
+}
+
+/// Runs a capture that allocates, forks and then calls `fail`, and checks that nothing is left of it.
+fn abandoned(fail: impl FnOnce(&Stream) -> Result<()>) -> std::thread::Result<Error> {
+    let device: Device = device();
+    let stream = device.streams().compute();
+    let mut x = stream.full(4, 1).unwrap();
+    let baseline = device.memory().live;
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let body = |s: &Stream| {
+            let mut large = s.zeros::<u8>(64 * MIB)?;
+            let aux = s.aux()?;
+            aux.fill(&mut large, 1)?;
+            aux.fill(&mut x, 2)?;
+            fail(s)
+        };
+        device.capture(body).unwrap_err()
+    }));
+    assert_eq!(device.memory().live, baseline);
+    assert_eq!(read(&stream, &x), [1; 4]);
+    stream.replay(&device.capture(|s| s.add_scalar(&mut x, 2)).unwrap()).unwrap();
+    assert_eq!(read(&stream, &x), [3; 4]);
+    outcome
+}
+
+#[test]
+fn an_error_in_a_capture_leaves_nothing_behind() {
+    let error = abandoned(|_| Err(Error::other("gave up"))).unwrap();
+    assert!(error.to_string().contains("gave up"));
+}
+
+#[test]
+fn a_panic_in_a_capture_leaves_nothing_behind() {
+    let panic = abandoned(|_| panic!("on purpose")).unwrap_err();
+    assert_eq!(panic.downcast_ref(), Some(&"on purpose"));
+}
+
+#[test]
+fn a_readback_in_a_capture_is_named_and_leaves_nothing_behind() {
+    let error = abandoned(|s| s.to_vec(&s.zeros::<i32>(1)?).map(drop)).unwrap();
+    assert_eq!((error.operation(), error.kind()), ("to_vec", &ErrorKind::IllegalInCapture));
+}
+
+#[test]
+fn auxiliary_work_that_was_never_joined_is_replayed() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    let mut x = stream.zeros::<u8>(4)?;
+    let graph = device.capture(|s| {
+        let large = s.full(64 * MIB, 9u8)?;
+        let aux = s.aux()?;
+        aux.copy(&large.slice(64 * MIB - 4..)?, &mut x)?;
+        std::mem::forget(aux);
+        Ok(())
+    })?;
+    stream.replay(&graph)?;
+    assert_eq!(read(&stream, &x), [9; 4]);
+    Ok(())
+}
