@@ -2,4 +2,4 @@
 
 mod resnet;
 
-pub use resnet::{Architecture, ResNetWeights, WeightsError};
+pub use resnet::{Architecture, Classifier, Precision, ResNet, ResNetWeights, WeightsError};
