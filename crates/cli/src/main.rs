@@ -4,6 +4,7 @@
 mod output;
 
 mod array;
+mod classify;
 mod config;
 mod dataset;
 mod hub;
@@ -21,6 +22,7 @@ use clap::Parser;
 #[command(name = "anabranch", version)]
 enum Command {
     Info(info::Args),
+    Classify(classify::Args),
     Array(array::Args),
     Config(config::Args),
 }
@@ -28,6 +30,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Info(args) => info::run(args),
+        Command::Classify(args) => classify::run(args),
         Command::Array(args) => array::run(args),
         Command::Config(args) => config::run(args),
     };
