@@ -6,6 +6,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use anabranch_models::Example;
 use anyhow::{Context, Result, bail, ensure};
 
 /// The width and height of an image.
@@ -26,6 +27,13 @@ pub struct Split {
     pub images: Vec<u8>,
     /// Each example's class, below [`CLASSES`].
     pub labels: Vec<u8>,
+}
+
+impl Split {
+    /// Each image with its label.
+    pub fn examples(&self) -> Vec<Example<'_>> {
+        self.images.as_chunks().0.iter().zip(self.labels.iter().copied()).collect()
+    }
 }
 
 /// The examples to learn from, and those to measure accuracy on.

@@ -12,6 +12,7 @@ mod info;
 mod labels;
 mod options;
 mod photo;
+mod train;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,7 @@ use clap::Parser;
 enum Command {
     Info(info::Args),
     Classify(classify::Args),
+    Train(train::Args),
     Array(array::Args),
     Config(config::Args),
 }
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Info(args) => info::run(args),
         Command::Classify(args) => classify::run(args),
+        Command::Train(args) => train::run(args),
         Command::Array(args) => array::run(args),
         Command::Config(args) => config::run(args),
     };

@@ -7,6 +7,7 @@ mod array;
 mod classify;
 mod config;
 mod info;
+mod train;
 
 use std::ffi::OsStr;
 use std::process::{Command, Output};
