@@ -1,0 +1,51 @@
+//! The work that Anabranch's benchmarks time, for `anabranch bench` and for the comparison with peers.
+//!
+//! Each row opens a device of its own, checks its results once, and gives a [`Sampler`].
+
+mod elementwise;
+mod issue;
+mod models;
+mod timing;
+mod tiny;
+mod transfer;
+
+use anabranch::Config;
+use anyhow::Result;
+pub use issue::{
+    CHAIN_LENGTH, CHAINS, alloc_among, capture_nodes, launch_on_streams, launch_on_threads,
+};
+pub use models::resnet50_memory;
+pub use timing::{Sampler, medians, noise, sampler};
+pub use tiny::{TINY_LEN, TINY_SOURCE, check_tiny};
+pub use transfer::{LARGE_BYTES, round_trip};
+
+/// One line of the table.
+#[derive(Clone, Copy, Debug)]
+pub struct Row {
+    /// Its name in reports.
+    pub name: &'static str,
+    /// Sets the work up and checks it.
+    pub prepare: fn(&Config) -> Result<Sampler>,
+}
+
+/// All the rows, in the order in which they are reported.
+pub const ROWS: &[Row] = &[
+    Row { name: "launch", prepare: |config| issue::launch(config, false) },
+    Row { name: "launch_busy", prepare: |config| issue::launch(config, true) },
+    Row { name: "ping_pong", prepare: issue::ping_pong },
+    Row { name: "alloc", prepare: issue::alloc },
+    Row { name: "pinned_alloc", prepare: issue::pinned_alloc },
+    Row { name: "upload_vec", prepare: transfer::upload_vec },
+    Row { name: "download_vec", prepare: transfer::download_vec },
+    Row { name: "upload_pinned", prepare: transfer::upload_pinned },
+    Row { name: "round_trip", prepare: round_trip },
+    Row { name: "fill", prepare: elementwise::fill },
+    Row { name: "add", prepare: elementwise::add },
+    Row { name: "min", prepare: elementwise::min },
+    Row { name: "uniform", prepare: elementwise::uniform },
+    Row { name: "sequence", prepare: elementwise::sequence },
+    Row { name: "graph_chains", prepare: issue::graph_chains },
+    Row { name: "resnet50_b1", prepare: |config| models::resnet50(config, 1) },
+    Row { name: "resnet50_b64", prepare: |config| models::resnet50(config, 64) },
+    Row { name: "resnet50_serve", prepare: models::resnet50_serve },
+];

@@ -1,0 +1,169 @@
+//! The bare driver: the fewest calls that do each row's work. cudarc only sets it up.
+
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+use std::sync::Barrier;
+use std::time::Instant;
+
+use anabranch_bench::{
+    CHAIN_LENGTH, CHAINS, LARGE_BYTES, Sampler, TINY_LEN, TINY_SOURCE, noise, sampler,
+};
+use anyhow::{Context, Result, anyhow, ensure};
+use cudarc::driver::{DevicePtr, result, sys};
+
+use crate::safe::Tiny;
+
+struct Raw {
+    owner: Tiny,
+    /// Handles as numbers, so that threads can share them.
+    function: usize,
+    stream: usize,
+    /// The addresses of `a`, `b` and `c`.
+    at: [u64; 3],
+}
+
+impl Raw {
+    fn new() -> Result<Self> {
+        let owner = Tiny::new(false)?;
+        let ptx = CString::new(cudarc::nvrtc::compile_ptx(TINY_SOURCE)?.to_src())?;
+        // SAFETY: the image is terminated text, and the module is never unloaded.
+        let function = unsafe {
+            result::module::get_function(
+                result::module::load_data(ptx.as_ptr().cast())?,
+                c"tiny".into(),
+            )?
+        };
+        let at = [&owner.a, &owner.b, &owner.c].map(|array| array.device_ptr(&owner.stream).0);
+        Ok(Self {
+            function: function as usize,
+            stream: owner.stream.cu_stream() as usize,
+            at,
+            owner,
+        })
+    }
+
+    /// `c = a + b`, or `backwards`, `a = c + b`.
+    #[inline]
+    fn launch(&self, stream: usize, backwards: bool) -> Result<()> {
+        let order = if backwards { [2, 1, 0] } else { [0, 1, 2] };
+        let mut parameters =
+            order.map(|index| std::ptr::from_ref(&self.at[index]).cast::<c_void>().cast_mut());
+        let (function, threads) = (self.function as sys::CUfunction, TINY_LEN as u32);
+        // SAFETY: each array has a value for each thread, and the callers order their launches.
+        let status = unsafe {
+            sys::cuLaunchKernel(
+                function,
+                1,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream as _,
+                parameters.as_mut_ptr(),
+                null_mut(),
+            )
+        };
+        Ok(status.result()?)
+    }
+
+    fn forward(&mut self) -> Result<()> {
+        self.launch(self.stream, false)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(self.owner.stream.synchronize()?)
+    }
+
+    fn checked() -> Result<Self> {
+        let mut raw = Self::new()?;
+        raw.forward()?;
+        raw.owner.check(&raw.owner.c, 1).map(|()| raw)
+    }
+}
+
+pub fn launch(busy: bool) -> Result<Sampler> {
+    let mut others: Vec<_> =
+        (0..if busy { 2 } else { 0 }).map(|_| Raw::checked()).collect::<Result<_>>()?;
+    let mut launches = sampler(Raw::checked()?, 2000, Raw::forward, Raw::finish);
+    Ok(Box::new(move || others.iter_mut().try_for_each(Raw::forward).and_then(|()| launches())))
+}
+
+pub fn launch_on_threads(count: usize) -> Result<Sampler> {
+    let mut lanes: Vec<_> = (0..count).map(|_| Raw::checked()).collect::<Result<_>>()?;
+    Ok(Box::new(move || {
+        let ready = Barrier::new(count);
+        let work = |raw: &mut Raw| -> Result<f64> {
+            let bound = raw.owner.stream.context().bind_to_thread();
+            ready.wait();
+            bound?;
+            let start = Instant::now();
+            (0..2000).try_for_each(|_| raw.forward())?;
+            raw.finish()?;
+            Ok(start.elapsed().as_secs_f64() * 1e6 / (count * 2000) as f64)
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(|| work(lane))).collect();
+            threads.into_iter().try_fold(0.0, |most: f64, thread| {
+                Ok(most.max(thread.join().map_err(|_| anyhow!("a thread panicked"))??))
+            })
+        })
+    }))
+}
+
+pub fn ping_pong() -> Result<Sampler> {
+    let mut raw = Raw::new()?;
+    let context = raw.owner.stream.context().clone();
+    let (other, events) =
+        (context.new_stream()?, [context.new_event(None)?, context.new_event(None)?]);
+    let round = move |raw: &mut Raw| {
+        let streams = [raw.stream, other.cu_stream() as usize];
+        for (turn, event) in events.iter().enumerate() {
+            raw.launch(streams[turn], turn == 1)?;
+            // SAFETY: the event and both streams are alive.
+            unsafe {
+                sys::cuEventRecord(event.cu_event(), streams[turn] as _).result()?;
+                sys::cuStreamWaitEvent(streams[1 - turn] as _, event.cu_event(), 0).result()?;
+            }
+        }
+        Ok(())
+    };
+    (0..100).try_for_each(|_| round(&mut raw))?;
+    raw.owner.check(&raw.owner.a, 200)?;
+    Ok(sampler(raw, 1000, round, Raw::finish))
+}
+
+pub fn upload_pinned() -> Result<Sampler> {
+    let (raw, sent) = (Raw::new()?, noise(LARGE_BYTES, 6));
+    let stream = raw.owner.stream.clone();
+    let array = stream.alloc_zeros::<u8>(LARGE_BYTES)?;
+    // SAFETY: the memory is written before it is read.
+    let mut pinned = unsafe { stream.context().alloc_pinned::<u8>(LARGE_BYTES)? };
+    pinned.as_mut_slice()?.copy_from_slice(&sent);
+    let (from, to) = (pinned.as_ptr()?, array.device_ptr(&stream).0);
+    // SAFETY: both ends are that long, and live in the sampler's state.
+    let copy = move |raw: &Raw| {
+        Ok(unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.cast(), LARGE_BYTES, raw.stream as _) }
+            .result()?)
+    };
+    let copied: Result<()> = copy(&raw);
+    copied?;
+    ensure!(stream.clone_dtoh(&array)? == sent, "the driver's bytes changed on their way");
+    Ok(sampler((raw, pinned, array), 2, move |state| copy(&state.0), |state| state.0.finish()))
+}
+
+/// The chains as stream capture makes them: one after another.
+pub fn graph_chains() -> Result<Sampler> {
+    let chains: Vec<_> = (0..CHAINS).map(|_| Raw::new()).collect::<Result<_>>()?;
+    let (stream, raw) = (chains[0].owner.stream.clone(), chains[0].stream);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    for chain in &chains {
+        (0..CHAIN_LENGTH).try_for_each(|step| chain.launch(raw, step % 2 == 1))?;
+    }
+    let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
+    let graph = stream.end_capture(flags)?.context("the capture is empty")?;
+    graph.launch()?;
+    chains.iter().try_for_each(|chain| chain.owner.check(&chain.owner.a, CHAIN_LENGTH))?;
+    Ok(sampler(chains, 50, move |_| Ok(graph.launch()?), |chains| chains[0].finish()))
+}

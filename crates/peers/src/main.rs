@@ -1,0 +1,136 @@
+//! `peers OUT.json [ROW…]` times Anabranch beside its peers, taking turns on the same work.
+//!
+//! `ANABRANCH_DEVICE` chooses the device. The rows `scaling` and `memory` are reported apart.
+
+mod driver;
+mod python;
+mod safe;
+
+use std::time::Duration;
+
+use anabranch::{Config, Device, DeviceSelector};
+use anabranch_bench::{self as bench, ROWS, Sampler, medians};
+use anyhow::{Context, Result, ensure};
+use python::Python;
+use serde_json::{Map, Value, json};
+
+const CPU_ROWS: [&str; 2] = ["resnet50_b1", "train_step"];
+
+fn main() -> Result<()> {
+    env_logger::init();
+    let mut arguments = std::env::args().skip(1);
+    let path = arguments.next().context("usage: peers OUT.json [ROW…]")?;
+    let chosen: Vec<String> = arguments.collect();
+    let names: Vec<_> = ROWS.iter().map(|row| row.name).chain(["scaling", "memory"]).collect();
+    ensure!(chosen.iter().all(|name| names.contains(&name.as_str())), "the rows are {names:?}");
+    let config = Config::from_env()?;
+    let device = Device::open(config.clone())?;
+    let gpu = device.is_gpu();
+    ensure!(
+        !gpu || device.info().id == DeviceSelector::Cuda(0),
+        "the peers use cuda:0; set CUDA_VISIBLE_DEVICES"
+    );
+    let wanted = |name: &str| {
+        (gpu || CPU_ROWS.contains(&name))
+            && (chosen.is_empty() || chosen.iter().any(|one| one == name))
+    };
+
+    let python = Python::start(if gpu { "cuda" } else { "cpu" })?;
+    let mut report = json!({ if gpu { "gpu" } else { "cpu" }: device.info().name, "rows": {} });
+    let save = |report: &Value| {
+        std::fs::write(&path, format!("{report:#}\n"))
+            .with_context(|| format!("cannot write {path}"))
+    };
+    save(&report)?;
+    for row in ROWS.iter().filter(|row| wanted(row.name)) {
+        let measured = (row.prepare)(&config).and_then(|ours| {
+            let peers = if gpu {
+                gpu_peers(row.name, &config, &python)?
+            } else {
+                cpu_peers(row.name, &python)?
+            };
+            measure(
+                row.name,
+                [("ours", ours)].into_iter().chain(peers).collect(),
+                if gpu { 2.0 } else { 10.0 },
+            )
+        });
+        report["rows"][row.name] = measured.with_context(|| format!("row {}", row.name))?;
+        save(&report)?;
+    }
+    if wanted("scaling") {
+        report["scaling"] = scaling(&config)?;
+    }
+    if wanted("memory") {
+        let ours = bench::resnet50_memory(&config)?;
+        let ours = json!({ "live": ours.peak_live, "reserved": ours.peak_reserved });
+        report["resnet50_peak_bytes"] = json!({ "ours": ours, "pytorch": python.ask("memory")? });
+        println!("{:16}{}", "memory", report["resnet50_peak_bytes"]);
+    }
+    save(&report)
+}
+
+type Named = Vec<(&'static str, Sampler)>;
+
+fn gpu_peers(row: &str, config: &Config, python: &Python) -> Result<Named> {
+    Ok(match row {
+        "launch" => vec![
+            ("driver", driver::launch(false)?),
+            ("cudarc", safe::launch(true)?),
+            ("cudarc_untracked", safe::launch(false)?),
+        ],
+        "launch_busy" => vec![("driver", driver::launch(true)?)],
+        "ping_pong" => vec![("driver", driver::ping_pong()?)],
+        "alloc" => vec![("cudarc_untracked", safe::alloc()?)],
+        "pinned_alloc" => vec![("cudarc", safe::pinned_alloc()?)],
+        "upload_vec" => vec![("cudarc", safe::large_copy(true)?)],
+        "download_vec" => vec![("cudarc", safe::large_copy(false)?)],
+        "upload_pinned" => vec![("driver", driver::upload_pinned()?)],
+        "round_trip" => vec![("cudarc", safe::round_trip()?)],
+        "graph_chains" => vec![("driver", driver::graph_chains()?)],
+        "resnet50_serve" => {
+            let resident =
+                ROWS.iter().find(|row| row.name == "resnet50_b64").context("no resident row")?;
+            vec![("resident", (resident.prepare)(config)?)]
+        }
+        _ => vec![("pytorch", python.sampler(row)?)],
+    })
+}
+
+fn cpu_peers(row: &str, python: &Python) -> Result<Named> {
+    let mut peers = vec![("pytorch", python.sampler(row)?)];
+    if row == "resnet50_b1" {
+        peers.push(("onnxruntime", python.sampler("resnet50_onnx")?));
+    }
+    Ok(peers)
+}
+
+fn measure(row: &str, named: Vec<(impl ToString, Sampler)>, seconds: f64) -> Result<Value> {
+    let (names, mut samplers): (Vec<_>, Vec<_>) =
+        named.into_iter().map(|(name, sampler)| (name.to_string(), sampler)).unzip();
+    let times = medians(&mut samplers, Duration::from_secs_f64(seconds))?;
+    let cells = names
+        .iter()
+        .zip(&times)
+        .map(|(name, time)| format!("{name} {time:.3} µs ({:.4})", times[0] / time));
+    println!("{row:16}{}", cells.collect::<Vec<_>>().join(", "));
+    Ok(names.into_iter().zip(times.into_iter().map(Value::from)).collect::<Map<_, _>>().into())
+}
+
+fn scaling(config: &Config) -> Result<Value> {
+    let series = |name: &str,
+                  sizes: &[usize],
+                  prepare: &dyn Fn(usize) -> Result<Sampler>|
+     -> Result<(String, Value)> {
+        let named = sizes.iter().map(|&size| Ok((size, prepare(size)?))).collect::<Result<_>>()?;
+        Ok((name.to_owned(), measure(name, named, 1.5)?))
+    };
+    let all = [
+        series("streams", &[1, 2, 8, 64], &|count| bench::launch_on_streams(config, count))?,
+        series("threads", &[1, 2, 4, 8], &|count| bench::launch_on_threads(config, count))?,
+        series("driver_threads", &[1, 2, 4, 8], &driver::launch_on_threads)?,
+        series("live_blocks", &[100, 100_000], &|count| bench::alloc_among(config, count))?,
+        series("capture_nodes", &[1000, 10_000], &|count| bench::capture_nodes(config, count))?,
+    ];
+    Ok(all.into_iter().collect::<Map<_, _>>().into())
+}

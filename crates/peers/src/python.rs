@@ -1,0 +1,56 @@
+//! The peers that run in Python, in a process that takes turns with this one.
+
+use std::cell::RefCell;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::rc::Rc;
+
+use anabranch_bench::Sampler;
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+#[derive(Clone)]
+pub struct Python(Rc<RefCell<Process>>);
+
+struct Process {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Python {
+    pub fn start(device: &str) -> Result<Self> {
+        let mut command = Command::new("python3");
+        command
+            .args(["-c", include_str!("../torch_peer.py"), device])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = command.spawn().context("cannot start python3")?;
+        let answers = BufReader::new(child.stdout.take().context("no pipe from Python")?);
+        let python = Self(Rc::new(RefCell::new(Process { child, answers })));
+        // Its imports must not run beside the first rows.
+        python.ask("ready")?;
+        Ok(python)
+    }
+
+    pub fn ask(&self, request: &str) -> Result<Value> {
+        let Process { child, answers } = &mut *self.0.borrow_mut();
+        writeln!(child.stdin.as_mut().context("no pipe to Python")?, "{request}")?;
+        let answer = answers
+            .lines()
+            .next()
+            .with_context(|| format!("Python ended during `{request}`"))??;
+        Ok(serde_json::from_str(&answer)?)
+    }
+
+    pub fn sampler(&self, row: &str) -> Result<Sampler> {
+        let (python, request) = (self.clone(), format!("sample {row}"));
+        Ok(Box::new(move || python.ask(&request)?.as_f64().context("Python gave no time")))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // This closes its input first, which ends it.
+        let _ = self.child.wait();
+    }
+}
