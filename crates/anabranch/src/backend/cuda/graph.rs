@@ -46,7 +46,14 @@ impl Graph {
                 (node.enqueue)(private, &node.addresses)?;
                 ends.push(queue.frontier()?.1);
             }
-            Ok(())
+            // A library's own streams, such as NCCL's, count as joined only if the end follows them.
+            for &one in nodes.iter().flat_map(|node| node.predecessors) {
+                ends[one].clear();
+            }
+            let mut last: Nodes = ends.into_iter().flatten().collect();
+            last.sort_unstable_by_key(|handle| handle.0);
+            last.dedup();
+            queue.continue_from(&mut last)
         });
         let host_functions = queue.take_host_functions();
         let mut graph = template?.instantiate()?;
