@@ -215,6 +215,33 @@ pub enum ErrorKind {
     /// The device was opened by a process of which this one is a fork.
     #[error("a forked child cannot use its parent's devices")]
     Forked,
+    /// Other ranks of a communicator did not come in time. In a collective, this fails the device.
+    #[error("rank {rank} timed out after {timeout:?}, waiting for {awaited}")]
+    #[non_exhaustive]
+    PeerTimeout {
+        /// The rank that gave up.
+        rank: usize,
+        /// What it waited for.
+        awaited: String,
+        /// The communicator's time-out.
+        timeout: std::time::Duration,
+    },
+    /// Another rank of a communicator has exited or left. In a collective, this fails the device.
+    #[error("a peer is lost: {reason}")]
+    #[non_exhaustive]
+    PeerLost {
+        /// What is known of it.
+        reason: String,
+    },
+    /// Two ranks on CPU devices made calls that do not fit together. This fails the devices.
+    #[error("rank {} is in {}, but rank {} in {}", ranks[0], calls[0], ranks[1], calls[1])]
+    #[non_exhaustive]
+    CollectiveMismatch {
+        /// The two ranks.
+        ranks: [usize; 2],
+        /// Their calls.
+        calls: [String; 2],
+    },
     /// Made by [`Error::other`].
     #[error("{message}")]
     #[non_exhaustive]

@@ -20,6 +20,7 @@
 
 mod array;
 mod backend;
+mod collective;
 mod config;
 pub mod current;
 mod device;
@@ -42,8 +43,10 @@ mod timeline;
 pub use array::{
     Array, AsView, AsViewMut, HostMut, HostRef, PinnedArray, PointerTable, Resize, View, ViewMut,
 };
+pub use backend::Reduction;
 pub use backend::cpu::CpuPool;
 pub use bytemuck::{Pod, Zeroable};
+pub use collective::{Communicator, CommunicatorBuilder, CommunicatorId};
 pub use config::{Config, DeviceSelector, MemoryLimit, StreamMerge, Tuning};
 pub use device::{Counters, Device, DeviceInfo, LibraryInfo, Probe};
 pub use error::{Error, ErrorKind, Result};

@@ -10,6 +10,7 @@
 //! has finished, the memory stays allocated, and nothing unordered with it writes what it reads or
 //! touches what it writes. What it writes does not overlap its other operands, unless stated.
 
+mod collective;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod fault;
@@ -17,6 +18,8 @@ mod work;
 
 use std::sync::Arc;
 
+pub use collective::Reduction;
+pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce};
 pub(crate) use fault::{InsideOperation, contain};
 use smallvec::SmallVec;
 pub(crate) use work::*;

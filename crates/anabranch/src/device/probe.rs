@@ -71,6 +71,8 @@ pub struct Probe {
     pub cublas_lt: Result<LibraryInfo, String>,
     /// cuDNN, for convolutions.
     pub cudnn: Result<LibraryInfo, String>,
+    /// NCCL, for collectives.
+    pub nccl: Result<LibraryInfo, String>,
 }
 
 impl Probe {
@@ -93,6 +95,7 @@ impl Probe {
             nvrtc: describe(libraries::nvrtc(folders)),
             cublas_lt: describe(libraries::cublas_lt(folders)),
             cudnn: describe(libraries::cudnn(folders)),
+            nccl: describe(libraries::nccl(folders)),
         }
     }
 }

@@ -77,7 +77,7 @@ impl Stream {
         c: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         Call::run("add_broadcast", |call| {
-            self.broadcast(call, sum, Some(a.as_view()), b.as_view(), c.as_view_mut())
+            self.broadcast_sum(call, sum, Some(a.as_view()), b.as_view(), c.as_view_mut())
         })
     }
 
@@ -90,11 +90,11 @@ impl Stream {
         b: &impl AsView<T>,
     ) -> Result<()> {
         Call::run("add_broadcast_assign", |call| {
-            self.broadcast(call, sum, None, b.as_view(), a.as_view_mut())
+            self.broadcast_sum(call, sum, None, b.as_view(), a.as_view_mut())
         })
     }
 
-    fn broadcast<T: Float>(
+    fn broadcast_sum<T: Float>(
         &self,
         call: Call,
         sum: &Broadcast,

@@ -4,6 +4,7 @@
 //! Ignored tests say in their names what they need: `gpu_only`, `large_memory` or `soak`.
 
 mod capture;
+mod collectives;
 mod common;
 mod conv;
 mod golden;

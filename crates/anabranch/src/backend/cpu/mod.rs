@@ -1,6 +1,7 @@
 //! The CPU back end: each queue has a worker thread, and kernels fan out over one pool.
 
 mod builtin;
+mod collective;
 mod graph;
 mod hostile;
 mod library;
@@ -11,6 +12,7 @@ mod queue;
 
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use collective::Member;
 pub(crate) use graph::Graph;
 pub(crate) use pages::system_memory;
 pub use pool::CpuPool;

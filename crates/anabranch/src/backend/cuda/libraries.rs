@@ -10,6 +10,7 @@ use super::sys::blas::Cublas;
 use super::sys::cublas::CublasLt;
 use super::sys::cudnn::Cudnn;
 use super::sys::driver::Driver;
+use super::sys::nccl::Nccl;
 use super::sys::nvrtc::Nvrtc;
 use crate::error::{Cause, ErrorKind, Outcome};
 
@@ -160,6 +161,27 @@ pub(crate) fn cudnn(folders: &[PathBuf]) -> Outcome<&'static Loaded<Cudnn>> {
                 }
                 _ => Ok(Loaded { table, file, version: split(version) }),
             }
+        })
+    })
+}
+
+pub(crate) fn nccl(folders: &[PathBuf]) -> Outcome<&'static Loaded<Nccl>> {
+    static NCCL: Once<Nccl> = Once::new("NCCL");
+    NCCL.get(|| {
+        let files = ["libnccl.so.2".into()];
+        find(&files, "ncclGetVersion", Some("nccl"), folders, |Found { library, file }| {
+            let mut version = 0;
+            // SAFETY: this is NCCL, and the call only stores the version.
+            let table = unsafe {
+                let asked = Box::leak(Box::new(Nccl::resolve(library)));
+                asked.ncclGetVersion(&mut version).map_err(|e| Cause::from(e).to_string())?;
+                Nccl::resolve(library)
+            };
+            // Earlier ones tie a call in progress to its thread, and the watchdog is another.
+            if version < 22700 {
+                return Err(format!("its version code is {version}, but 2.27 or later is needed"));
+            }
+            Ok(Loaded { table, file, version: split(Some(version as usize)) })
         })
     })
 }

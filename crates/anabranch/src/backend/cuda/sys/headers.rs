@@ -3,9 +3,9 @@
 use std::fmt::Write;
 use std::process::Command;
 
-use super::{Handle, blas, cublas, cudnn, driver, nvrtc};
+use super::{Handle, blas, cublas, cudnn, driver, nccl, nvrtc};
 
-/// How a value is passed: its class (`i`nteger, `f`loat or `p`ointer) and its size, or for a
+/// How a value is passed: its class (`i`nteger, `s`truct or `p`ointer) and its size, or for a
 /// pointer the size of its target, where 0 means opaque.
 pub(crate) type Shape = (char, usize);
 
@@ -23,7 +23,7 @@ macro_rules! shapes {
 
 shapes! {
     i32 = ('i', 4); u32 = ('i', 4); i64 = ('i', 8); u64 = ('i', 8); usize = ('i', 8);
-    Handle = ('p', 0);
+    Handle = ('p', 0); nccl::UniqueId = ('s', size_of::<nccl::UniqueId>());
 }
 
 // `c_void` has size 1, and so has `void` in the C++ below.
@@ -42,6 +42,7 @@ const PRELUDE: &str = r#"
 #include <nvrtc.h>
 #include <cublasLt.h>
 #include <cudnn.h>
+#include <nccl.h>
 // Later headers rename this function, but the driver keeps the first version under the plain name.
 #undef cuEventElapsedTime
 extern "C" CUresult cuEventElapsedTime(float*, CUevent, CUevent);
@@ -49,6 +50,7 @@ extern "C" CUresult cuEventElapsedTime(float*, CUevent, CUevent);
 template <char Class, size_t Size> struct Is {
     template <class T> static constexpr bool like() {
         if constexpr (Class == 'i') return (std::is_integral_v<T> || std::is_enum_v<T>) && sizeof(T) == Size;
+        else if constexpr (Class == 's') return std::is_class_v<T> && sizeof(T) == Size;
         else if constexpr (std::is_function_v<std::remove_pointer_t<T>>) return Size == 1;
         else if constexpr (Size == 0) return std::is_pointer_v<T>;
         else if constexpr (std::is_void_v<std::remove_pointer_t<T>>) return Size == 1;
@@ -65,14 +67,26 @@ constexpr bool declared(R (*)(Theirs...)) {
 #[ignore = "needs a C++ compiler, and NVIDIA's headers in CPLUS_INCLUDE_PATH"]
 fn declarations_match_nvidias_headers() {
     let mut source = PRELUDE.to_owned();
-    let functions =
-        [driver::FUNCTIONS, nvrtc::FUNCTIONS, cublas::FUNCTIONS, blas::FUNCTIONS, cudnn::FUNCTIONS];
+    let functions = [
+        driver::FUNCTIONS,
+        nvrtc::FUNCTIONS,
+        cublas::FUNCTIONS,
+        blas::FUNCTIONS,
+        cudnn::FUNCTIONS,
+        nccl::FUNCTIONS,
+    ];
     for (name, shapes) in functions.concat() {
         let shapes: Vec<_> = shapes.iter().map(|(c, size)| format!("Is<'{c}', {size}>")).collect();
         writeln!(source, "static_assert(declared<{}>({name}));", shapes.join(", ")).unwrap();
     }
-    let constants =
-        [driver::CONSTANTS, nvrtc::CONSTANTS, cublas::CONSTANTS, blas::CONSTANTS, cudnn::CONSTANTS];
+    let constants = [
+        driver::CONSTANTS,
+        nvrtc::CONSTANTS,
+        cublas::CONSTANTS,
+        blas::CONSTANTS,
+        cudnn::CONSTANTS,
+        nccl::CONSTANTS,
+    ];
     for (name, value) in constants.concat() {
         writeln!(source, "static_assert({name} == {value});").unwrap();
     }
@@ -81,6 +95,8 @@ fn declarations_match_nvidias_headers() {
             "CUmemAllocationProp, location",
             std::mem::offset_of!(driver::AllocationProperties, location),
         ),
+        ("ncclConfig_t, blocking", std::mem::offset_of!(nccl::Settings, blocking)),
+        ("ncclConfig_t, netName", std::mem::offset_of!(nccl::Settings, network)),
         ("CUmemAccessDesc, flags", std::mem::offset_of!(driver::AccessDescription, flags)),
         (
             "cublasLtMatmulHeuristicResult_t, workspaceSize",

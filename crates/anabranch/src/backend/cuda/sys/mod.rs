@@ -12,6 +12,7 @@ pub(crate) mod cudnn;
 pub(crate) mod driver;
 #[cfg(test)]
 mod headers;
+pub(crate) mod nccl;
 pub(crate) mod nvrtc;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
