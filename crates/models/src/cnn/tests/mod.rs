@@ -90,7 +90,7 @@ fn a_step_matches_the_reference() {
 }
 
 /// With these weights no choice of pooling or ReLU is so close that rounding to `f32` decides it.
-const SEED: u64 = 1;
+const SEED: u64 = 20;
 
 #[test]
 fn a_large_batch_has_the_mean_gradient_of_its_examples() {
