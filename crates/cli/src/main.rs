@@ -4,6 +4,7 @@
 mod output;
 
 mod array;
+mod check;
 mod classify;
 mod config;
 mod dataset;
@@ -23,6 +24,7 @@ use clap::Parser;
 #[command(name = "anabranch", version)]
 enum Command {
     Info(info::Args),
+    Check(check::Args),
     Classify(classify::Args),
     Train(train::Args),
     Array(array::Args),
@@ -32,6 +34,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Info(args) => info::run(args),
+        Command::Check(args) => check::run(args),
         Command::Classify(args) => classify::run(args),
         Command::Train(args) => train::run(args),
         Command::Array(args) => array::run(args),

@@ -4,6 +4,7 @@
 //! the CPU.
 
 mod array;
+mod check;
 mod classify;
 mod config;
 mod info;
