@@ -108,7 +108,8 @@ pub enum ErrorKind {
     },
     /// A pool cannot supply the memory, even after trimming. The device still works.
     #[error(
-        "out of {pool} memory: {requested} bytes requested, {live} live, {cached} cached, limit {limit}"
+        "out of {pool} memory: {requested} bytes requested, {live} live, {cached} cached, limit {limit}{}",
+        arrays.as_ref().map(|report| format!("; {report}")).unwrap_or_default()
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -122,6 +123,8 @@ pub enum ErrorKind {
         cached: usize,
         /// The most that the pool may hold.
         limit: usize,
+        /// What held the memory, if [arrays are tracked](crate::Config::track_arrays).
+        arrays: Option<crate::MemoryReport>,
     },
     /// An array's size in bytes would exceed `isize::MAX`.
     #[error("the size of {len} elements of {element_size} bytes overflows")]

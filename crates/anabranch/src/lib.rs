@@ -35,6 +35,7 @@ mod memory;
 mod number;
 mod ops;
 mod order;
+mod profile;
 mod shape;
 mod stream;
 mod sync;
@@ -57,11 +58,12 @@ pub use half::{bf16, f16};
 pub use kernel::{
     Argument, Arguments, In, InTable, Kernel, KernelBuilder, Out, OutTable, Parameter, Signature,
 };
-pub use memory::MemoryStats;
+pub use memory::{LiveArrays, MemoryReport, MemoryStats};
 pub use number::{Float, Number};
 pub use ops::{Broadcast, Comparison, Conv2d, Epilogue, Matmul, Mismatch, Rng};
 #[cfg(feature = "sabotage")]
 #[doc(hidden)]
 pub use order::sabotage;
+pub use profile::{Profile, ProfileRange, Profiler, Timing};
 pub use shape::Layout;
 pub use stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup};

@@ -28,7 +28,7 @@ impl Stream {
     pub fn duplicate<T: Pod>(&self, from: &impl AsView<T>) -> Result<Array<T>> {
         let from = from.as_view();
         Call::run("duplicate", |call| {
-            let mut to = self.allocate(from.len())?;
+            let mut to = self.allocate(call, from.len())?;
             self.copy_bytes(call, from.read(), to.view_mut().write())?;
             Ok(to)
         })
@@ -62,12 +62,12 @@ impl Stream {
         let bytes = from.range.len();
         match (sender.device.is_gpu(), receiver.device.is_gpu()) {
             (true, false) if from.buffer.space == Space::Device => {
-                let mut staged = PinnedArray::<u8>::new(&sender.device, bytes)?;
+                let mut staged = PinnedArray::<u8>::new(call, &sender.device, bytes)?;
                 sender.copy_bytes(call, from, staged.view_mut().write())?;
                 receiver.borrow_and_copy(call, to, &sender, staged.view().read())
             }
             (false, true) if to.buffer.space == Space::Device => {
-                let mut staged = PinnedArray::<u8>::new(&receiver.device, bytes)?;
+                let mut staged = PinnedArray::<u8>::new(call, &receiver.device, bytes)?;
                 sender.borrow_and_copy(call, from, &receiver, staged.view_mut().write())?;
                 receiver.copy_bytes(call, staged.view().read(), to)
             }
@@ -87,7 +87,7 @@ impl Stream {
         let bytes = own.range.len();
         // A GPU cannot wait for a thread, so it waits for a flag that the CPU stream sets.
         let gate = (lender.device.is_gpu() && !self.device.is_gpu())
-            .then(|| Gate::closed(&lender.device))
+            .then(|| Gate::closed(call, &lender.device))
             .transpose()?;
         let flag = gate.as_ref().map(|gate| gate.flag.clone());
         let loan: Vec<_> =

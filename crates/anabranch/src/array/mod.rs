@@ -40,13 +40,14 @@ impl Stream {
     #[track_caller]
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Array<T>> {
-        Call::run("alloc", |_| self.allocate(len))
+        Call::run("alloc", |call| self.allocate(call, len))
     }
 
     #[inline]
-    pub(crate) fn allocate<T: Pod>(&self, len: usize) -> Outcome<Array<T>> {
+    pub(crate) fn allocate<T: Pod>(&self, call: Call, len: usize) -> Outcome<Array<T>> {
         let user = self.active_recording().is_none().then_some(User::Stream(&self.lane));
-        let buffer = Buffer::new(&self.device, Space::Device, size_in_bytes::<T>(len)?, user)?;
+        let buffer =
+            Buffer::new(call, &self.device, Space::Device, size_in_bytes::<T>(len)?, user)?;
         Ok(Array { buffer, len, _elements: PhantomData })
     }
 

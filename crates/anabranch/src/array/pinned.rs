@@ -32,25 +32,25 @@ impl Device {
     /// A pinned array whose contents are unspecified, but safe to read.
     #[track_caller]
     pub fn pinned<T: Pod>(&self, len: usize) -> Result<PinnedArray<T>> {
-        Call::run("pinned", |_| PinnedArray::new(self, len))
+        Call::run("pinned", |call| PinnedArray::new(call, self, len))
     }
 
     /// A pinned array that holds a copy of `values`.
     #[track_caller]
     pub fn pinned_from<T: Pod>(&self, values: &[T]) -> Result<PinnedArray<T>> {
-        Call::run("pinned_from", |_| PinnedArray::holding(self, values))
+        Call::run("pinned_from", |call| PinnedArray::holding(call, self, values))
     }
 }
 
 impl<T: Pod> PinnedArray<T> {
-    pub(crate) fn new(device: &Device, len: usize) -> Outcome<Self> {
+    pub(crate) fn new(call: Call, device: &Device, len: usize) -> Outcome<Self> {
         let buffer =
-            Buffer::new(device, Space::Pinned, size_in_bytes::<T>(len)?, Some(User::Host))?;
+            Buffer::new(call, device, Space::Pinned, size_in_bytes::<T>(len)?, Some(User::Host))?;
         Ok(Self { buffer, len, _elements: PhantomData })
     }
 
-    pub(crate) fn holding(device: &Device, values: &[T]) -> Outcome<Self> {
-        let mut array = Self::new(device, values.len())?;
+    pub(crate) fn holding(call: Call, device: &Device, values: &[T]) -> Outcome<Self> {
+        let mut array = Self::new(call, device, values.len())?;
         array.borrow_mut()?.copy_from_slice(values);
         Ok(array)
     }

@@ -23,7 +23,9 @@ pub enum Resize {
 impl<T> Array<T> {
     /// Frees the memory and leaves the array empty.
     pub fn clear(&mut self) {
+        let name = self.buffer.name();
         self.buffer = Buffer::empty(&self.buffer.device, Space::Device);
+        self.buffer.set_name(name);
         self.len = 0;
     }
 }
@@ -36,7 +38,7 @@ impl Stream {
     pub fn resize<T: Pod>(&self, array: &mut Array<T>, len: usize, contents: Resize) -> Result<()> {
         Call::run("resize", |call| {
             let kept = if contents == Resize::Kept { len.min(array.len()) } else { 0 };
-            self.refit(array, len, |old, new| {
+            self.refit(call, array, len, |old, new| {
                 if let Some(old) = old {
                     let head = super::ViewMut(new.view().part(..kept)?);
                     self.copy_bytes(call, old.view().part(..kept)?.read(), head.write())?;
@@ -56,7 +58,7 @@ impl Stream {
     pub fn assign<T: Pod>(&self, from: &impl AsView<T>, to: &mut Array<T>) -> Result<()> {
         let from = from.as_view();
         Call::run("assign", |call| {
-            self.refit(to, from.len(), |_, to| {
+            self.refit(call, to, from.len(), |_, to| {
                 self.copy_bytes(call, from.read(), to.view_mut().write())
             })
         })
@@ -66,7 +68,7 @@ impl Stream {
     #[track_caller]
     pub fn assign_slice<T: Pod>(&self, values: &[T], to: &mut Array<T>) -> Result<()> {
         Call::run("assign_slice", |call| {
-            self.refit(to, values.len(), |_, to| {
+            self.refit(call, to, values.len(), |_, to| {
                 self.stage_in(call, super::bytes_of(values), to.view_mut().write())
             })
         })
@@ -89,6 +91,7 @@ impl Stream {
     /// Lets `write` fill `array`, or a new one of `len` elements, which then replaces the old one.
     fn refit<T: Pod>(
         &self,
+        call: Call,
         array: &mut Array<T>,
         len: usize,
         write: impl FnOnce(Option<&Array<T>>, &mut Array<T>) -> Outcome,
@@ -97,7 +100,8 @@ impl Stream {
         if len == array.len() {
             return write(None, array);
         }
-        let mut new = self.allocate(len)?;
+        let mut new = self.allocate(call, len)?;
+        new.buffer.set_name(array.buffer.name());
         write(Some(array), &mut new)?;
         *array = new;
         Ok(())

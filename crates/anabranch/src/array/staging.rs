@@ -76,7 +76,7 @@ impl Stream {
     ) -> Outcome<Pending<R>> {
         self.refuse_in_capture()?;
         self.device.check_owns("array", from.device())?;
-        let mut staged = PinnedArray::<T>::new(&self.device, from.len())?;
+        let mut staged = PinnedArray::<T>::new(call, &self.device, from.len())?;
         let to = staged.view_mut().write();
         self.copy_bytes(call, from.read(), to.clone())?;
         let stamps = to.buffer.pending(to.range, false);
@@ -84,7 +84,7 @@ impl Stream {
     }
 
     pub(crate) fn uploaded<T: Pod>(&self, call: Call, values: &[T]) -> Outcome<Array<T>> {
-        let mut array = self.allocate(values.len())?;
+        let mut array = self.allocate(call, values.len())?;
         self.stage_in(call, super::bytes_of(values), array.view_mut().write())?;
         Ok(array)
     }
@@ -94,11 +94,11 @@ impl Stream {
         if bytes.len() <= self.one_piece() || self.active_recording().is_some() {
             return self.copy_bytes(
                 call,
-                PinnedArray::holding(&self.device, bytes)?.view().read(),
+                PinnedArray::holding(call, &self.device, bytes)?.view().read(),
                 to,
             );
         }
-        self.in_parallel(bytes.chunks(SLOT), |slots, pieces| {
+        self.in_parallel(call, bytes.chunks(SLOT), |slots, pieces| {
             for (turn, (index, piece)) in pieces.enumerate() {
                 let slot = &mut slots[turn % 2];
                 slot.borrow_mut()?[..piece.len()].copy_from_slice(piece);
@@ -115,12 +115,12 @@ impl Stream {
         self.refuse_in_capture()?;
         self.device.check_owns("array", &from.buffer.device)?;
         if bytes.len() <= self.one_piece() {
-            let mut staged = PinnedArray::<u8>::new(&self.device, bytes.len())?;
+            let mut staged = PinnedArray::<u8>::new(call, &self.device, bytes.len())?;
             self.copy_bytes(call, from, staged.view_mut().write())?;
             bytes.copy_from_slice(&staged.borrow()?);
             return Ok(());
         }
-        self.in_parallel(bytes.chunks_mut(SLOT), |[next, landing], pieces| {
+        self.in_parallel(call, bytes.chunks_mut(SLOT), |[next, landing], pieces| {
             let mut waiting: Option<&mut [u8]> = None;
             for piece in pieces.map(Some).chain([None]) {
                 if let Some((index, piece)) = &piece {
@@ -149,6 +149,7 @@ impl Stream {
     /// Runs `work` on this thread and some others. Each has two slots and takes numbered pieces.
     fn in_parallel<P: Send>(
         &self,
+        call: Call,
         pieces: impl ExactSizeIterator<Item = P> + Send,
         work: impl Fn(&mut [PinnedArray<u8>; 2], &mut dyn Iterator<Item = (usize, P)>) -> Outcome + Sync,
     ) -> Outcome {
@@ -156,7 +157,10 @@ impl Stream {
             .min(self.device.cpu_pool().threads())
             .min(MOST_THREADS);
         let slots = || -> Outcome<_> {
-            Ok([PinnedArray::new(&self.device, SLOT)?, PinnedArray::new(&self.device, SLOT)?])
+            Ok([
+                PinnedArray::new(call, &self.device, SLOT)?,
+                PinnedArray::new(call, &self.device, SLOT)?,
+            ])
         };
         let pieces = Mutex::new(pieces.enumerate());
         let run = &|mut slots| work(&mut slots, &mut std::iter::from_fn(|| pieces.lock().next()));

@@ -234,6 +234,19 @@ macro_rules! owner {
                 &self.buffer.device
             }
 
+            /// Names the array in [traces](crate::Profiler) and
+            /// [memory reports](crate::Device::memory_report). The first 200 characters count.
+            pub fn set_name(&self, name: &str) {
+                self.buffer.set_name(Some(crate::profile::shorten(name).into()));
+            }
+
+            /// Like [`set_name`](Self::set_name), in passing.
+            #[must_use]
+            pub fn named(self, name: &str) -> Self {
+                self.set_name(name);
+                self
+            }
+
             /// All the elements, for operations to read.
             #[inline]
             pub fn view(&self) -> View<'_, T> {

@@ -14,6 +14,7 @@ mod collective;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod fault;
+mod timer;
 mod work;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub use collective::Reduction;
 pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce};
 pub(crate) use fault::{InsideOperation, contain};
 use smallvec::SmallVec;
+pub(crate) use timer::{Origin, Timer, now};
 pub(crate) use work::*;
 
 use crate::error::{Cause, Outcome, unsupported};

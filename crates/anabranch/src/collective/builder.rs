@@ -44,8 +44,8 @@ impl CommunicatorBuilder {
         size: usize,
         id: &CommunicatorId,
     ) -> Result<Communicator> {
-        Call::run("CommunicatorBuilder::join", |_| {
-            join(device, self.seat(rank, size)?, id, Instant::now())
+        Call::run("CommunicatorBuilder::join", |call| {
+            join(call, device, self.seat(rank, size)?, id, Instant::now())
         })
     }
 
@@ -62,7 +62,7 @@ impl CommunicatorBuilder {
         size: usize,
         path: impl AsRef<Path>,
     ) -> Result<Communicator> {
-        Call::run("CommunicatorBuilder::join_through_file", |_| {
+        Call::run("CommunicatorBuilder::join_through_file", |call| {
             let (seat, since) = (self.seat(rank, size)?, Instant::now());
             let id = match rank {
                 0 => {
@@ -71,14 +71,14 @@ impl CommunicatorBuilder {
                 }
                 _ => file::ask(path.as_ref(), &seat, since)?,
             };
-            join(device, seat, &id, since)
+            join(call, device, seat, &id, since)
         })
     }
 
     /// Joins devices of this process, and gives their ranks in the same order.
     #[track_caller]
     pub fn join_all(&self, devices: &[Device]) -> Result<Vec<Communicator>> {
-        Call::run("CommunicatorBuilder::join_all", |_| {
+        Call::run("CommunicatorBuilder::join_all", |call| {
             let (size, since) = (self.seat(0, devices.len())?.size, Instant::now());
             if devices.iter().any(|device| device.is_gpu() != devices[0].is_gpu()) {
                 return Err(invalid(
@@ -91,7 +91,7 @@ impl CommunicatorBuilder {
                 let start = |(rank, device)| {
                     let seat = self.seat(rank, size)?;
                     std::thread::Builder::new()
-                        .spawn_scoped(scope, move || join(device, seat, id, since))
+                        .spawn_scoped(scope, move || join(call, device, seat, id, since))
                         .map_err(|error| system("start a thread", error))
                 };
                 let threads: Vec<_> =
@@ -112,14 +112,20 @@ impl CommunicatorBuilder {
     }
 }
 
-fn join(device: &Device, seat: Seat, id: &CommunicatorId, since: Instant) -> Outcome<Communicator> {
+fn join(
+    call: Call,
+    device: &Device,
+    seat: Seat,
+    id: &CommunicatorId,
+    since: Instant,
+) -> Outcome<Communicator> {
     let timelines = &device.0.timelines;
     timelines.check_caller().and_then(|()| timelines.health())?;
     if cpu::Member::is_cpu_id(&id.0) == device.is_gpu() {
         let reason = format!("it was not made for devices of the same kind as {device}");
         return Err(invalid("communicator id", reason));
     }
-    let token = Buffer::new(device, Space::Pinned, size_of::<u64>(), Some(User::Host))?;
+    let token = Buffer::new(call, device, Space::Pinned, size_of::<u64>(), Some(User::Host))?;
     let member = match &timelines.backend {
         Backend::Cpu(_) => Member::Cpu(cpu::Member::join(id.0, seat.clone(), since)?),
         Backend::Cuda(gpu) => {

@@ -55,8 +55,7 @@ impl Config {
         env.set(&mut config.pinned_limit, "ANABRANCH_PINNED_LIMIT", sizes, pinned)?;
         let tunings = "off, deterministic, quick or thorough";
         env.set(&mut config.tuning, "ANABRANCH_TUNING", tunings, tuning)?;
-        let switches = "1, true, on, yes, 0, false, off or no";
-        env.set(&mut config.debug_sync, "ANABRANCH_DEBUG_SYNC", switches, switch)?;
+        env.set(&mut config.debug_sync, "ANABRANCH_DEBUG_SYNC", SWITCHES, switch)?;
         let seed =
             |text: &str| if text == "off" { Some(None) } else { text.parse().ok().map(Some) };
         let seeds = "a seed from 0 to 18446744073709551615, or off";
@@ -65,15 +64,15 @@ impl Config {
     }
 }
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+pub(super) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<OsString>);
 
 impl Variables<'_> {
-    fn raw(&self, name: &str) -> Option<OsString> {
+    pub fn raw(&self, name: &str) -> Option<OsString> {
         self.0(name).filter(|value| !value.to_string_lossy().trim().is_empty())
     }
 
     /// Sets `field` from the variable, if that is set. `parse` sees trimmed lower-case text.
-    fn set<T>(
+    pub fn set<T>(
         &self,
         field: &mut T,
         name: &str,
@@ -95,7 +94,9 @@ impl Variables<'_> {
     }
 }
 
-fn switch(text: &str) -> Option<bool> {
+pub(super) const SWITCHES: &str = "1, true, on, yes, 0, false, off or no";
+
+pub(super) fn switch(text: &str) -> Option<bool> {
     match text {
         "1" | "true" | "on" | "yes" => Some(true),
         "0" | "false" | "off" | "no" => Some(false),

@@ -1,11 +1,13 @@
 //! The settings with which a device is opened.
 
 mod env;
+mod observation;
 mod selector;
 
 use std::path::PathBuf;
 
 use crate::error::{Cause, ErrorKind, Outcome};
+pub(crate) use observation::Observation;
 pub use selector::DeviceSelector;
 
 /// Which copy streams are the compute stream. A merged stream is never created and costs no event.
@@ -102,6 +104,9 @@ pub struct Config {
     pub tuning: Tuning,
     /// Wait for each operation as it is issued, so that a fault is blamed on the call that caused it.
     pub debug_sync: bool,
+    /// Keep a list of the live arrays, for [`Device::memory_report`](crate::Device::memory_report) and
+    /// out-of-memory errors. `ANABRANCH_TRACK_ARRAYS=1` turns this on for every device.
+    pub track_arrays: bool,
     /// A seed that makes the CPU device try to expose missing orderings, for tests. Its streams hold
     /// work back for up to 4 ms unless something waits for it, and a graph's nodes run one at a time
     /// in a shuffled order. The seed fixes those choices, but not the system's timing. A GPU ignores it.
@@ -126,6 +131,7 @@ impl Default for Config {
             pinned_growth: true,
             tuning: Tuning::Quick,
             debug_sync: false,
+            track_arrays: false,
             hostile_schedule: None,
         }
     }

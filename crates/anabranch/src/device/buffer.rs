@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Device;
 use crate::backend::Space;
-use crate::error::{ErrorKind, Outcome, invalid};
+use crate::error::{Call, ErrorKind, Outcome, invalid};
 use crate::memory::{ALIGNMENT, Block, User};
 use crate::order::{History, Rule, Stamp, Stamps};
 use crate::sync::{Mutex, MutexGuard};
@@ -19,6 +19,8 @@ pub(crate) struct Buffer {
     pub device: Device,
     pub space: Space,
     pub bytes: usize,
+    /// The call that made it.
+    origin: Call,
     state: Mutex<State>,
 }
 
@@ -29,6 +31,7 @@ struct State {
     history: History,
     host_readers: usize,
     host_writer: bool,
+    name: Option<Arc<str>>,
 }
 
 /// One operand of an operation.
@@ -70,6 +73,7 @@ impl Buffer {
     /// With no `user`, memory is taken only when the buffer is first used.
     #[inline]
     pub fn new(
+        origin: Call,
         device: &Device,
         space: Space,
         bytes: usize,
@@ -78,19 +82,24 @@ impl Buffer {
         let (block, inherited) = match user.filter(|_| bytes > 0) {
             Some(user) => {
                 let Block { address, len, stamps } = device.pool(space).allocate(bytes, user)?;
+                if let Some(ledger) = &device.pool(space).ledger {
+                    ledger.enter(address, bytes, origin, None);
+                }
                 (Some((address, len)), stamps)
             }
             None => (None, Stamps::default()),
         };
-        Ok(Self::assemble(device, space, bytes, block, inherited))
+        Ok(Self::assemble(origin, device, space, bytes, block, inherited))
     }
 
+    #[track_caller]
     pub fn empty(device: &Device, space: Space) -> Arc<Self> {
-        Self::assemble(device, space, 0, None, Stamps::default())
+        Self::assemble(Call::new("empty"), device, space, 0, None, Stamps::default())
     }
 
     #[inline]
     fn assemble(
+        origin: Call,
         device: &Device,
         space: Space,
         bytes: usize,
@@ -102,8 +111,31 @@ impl Buffer {
             history: History::new(bytes, inherited),
             host_readers: 0,
             host_writer: false,
+            name: None,
         };
-        Arc::new(Self { device: device.clone(), space, bytes, state: Mutex::new(state) })
+        Arc::new(Self { device: device.clone(), space, bytes, origin, state: Mutex::new(state) })
+    }
+
+    pub fn name(&self) -> Option<Arc<str>> {
+        self.device.0.timelines.process.check().ok()?;
+        self.state.lock().name.clone()
+    }
+
+    pub fn set_name(&self, name: Option<Arc<str>>) {
+        if name.is_some() && self.device.0.timelines.process.check().is_ok() {
+            let mut state = self.state.lock();
+            state.name = name;
+            self.list(&state);
+        }
+    }
+
+    /// Brings the pool's list of arrays up to date, if it keeps one.
+    fn list(&self, state: &State) {
+        if let (Some(ledger), Some((address, _))) =
+            (&self.device.pool(self.space).ledger, state.block)
+        {
+            ledger.enter(address, self.bytes, self.origin, state.name.clone());
+        }
     }
 
     /// Notes a write that was ordered by other means, to a buffer that nobody else knows.
@@ -132,6 +164,7 @@ impl Buffer {
                 self.device.pool(self.space).allocate(self.bytes, user)?;
             state.block = Some((address, len));
             state.history = History::new(self.bytes, stamps);
+            self.list(state);
         }
         Ok(state.block.map_or(0, |(address, _)| address))
     }
@@ -180,11 +213,13 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let state = self.state.get_mut();
         if let Some((address, len)) = state.block {
-            self.device.pool(self.space).free(Block {
-                address,
-                len,
-                stamps: state.history.outstanding(),
-            });
+            let pool = self.device.pool(self.space);
+            if let Some(ledger) = &pool.ledger
+                && self.device.0.timelines.process.check().is_ok()
+            {
+                ledger.remove(address);
+            }
+            pool.free(Block { address, len, stamps: state.history.outstanding() });
         }
     }
 }
@@ -239,6 +274,17 @@ impl<'a> Locks<'a> {
             }
         });
         Ok(address + range.start)
+    }
+
+    /// Why `access` must follow `producer`, if it must, and what to call its array.
+    pub fn conflict(&mut self, access: &Access, producer: Stamp) -> Option<(Rule, String)> {
+        let (state, mut found) = (self.state(access.buffer), None);
+        state.history.conflicts(access.range.clone(), access.write, |rule, stamp| {
+            found = found.or((stamp == producer).then_some(rule));
+        });
+        let Call { name, location } = access.buffer.origin;
+        let unnamed = || format!("array from `{name}` at {location}");
+        Some((found?, state.name.as_deref().map_or_else(unnamed, str::to_owned)))
     }
 
     #[inline]

@@ -16,8 +16,8 @@ pub use probe::{DeviceInfo, LibraryInfo, Probe};
 use crate::backend::Space;
 use crate::backend::cpu::CpuPool;
 use crate::config::{Config, DeviceSelector};
-use crate::error::{Call, ErrorKind, Outcome, Result};
-use crate::memory::{MemoryStats, Pool};
+use crate::error::{Call, ErrorKind, Outcome, Result, unsupported};
+use crate::memory::{MemoryReport, MemoryStats, Pool};
 use crate::order::Stamps;
 use crate::timeline::{Lane, Notifier, Timelines};
 
@@ -30,7 +30,7 @@ pub struct Device(pub(crate) Arc<Core>);
 
 pub(crate) struct Core {
     /// Tells two openings of the same hardware apart in messages.
-    number: usize,
+    pub number: usize,
     info: DeviceInfo,
     fallback_reason: Option<String>,
     pub config: Config,
@@ -139,6 +139,25 @@ impl Device {
     /// The state of the pinned pool.
     pub fn pinned_memory(&self) -> MemoryStats {
         self.0.pinned_pool.stats()
+    }
+
+    /// The arrays that hold the device pool's memory, and where they were made. This needs
+    /// [`Config::track_arrays`].
+    #[track_caller]
+    pub fn memory_report(&self) -> Result<MemoryReport> {
+        Call::run("memory_report", |_| self.report(Space::Device))
+    }
+
+    /// Like [`memory_report`](Self::memory_report), for the pinned pool.
+    #[track_caller]
+    pub fn pinned_memory_report(&self) -> Result<MemoryReport> {
+        Call::run("pinned_memory_report", |_| self.report(Space::Pinned))
+    }
+
+    fn report(&self, space: Space) -> Outcome<MemoryReport> {
+        self.0.timelines.process.check()?;
+        let off = "arrays are not tracked; set Config::track_arrays or ANABRANCH_TRACK_ARRAYS=1";
+        Ok(self.pool(space).ledger.as_ref().ok_or_else(|| unsupported(off))?.report())
     }
 
     /// Starts both pools' peaks again from their present use.

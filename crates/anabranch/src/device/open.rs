@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::{Core, Device, DeviceInfo, Group};
 use crate::backend::cpu::{Cpu, CpuPool};
 use crate::backend::{Backend, Space, cuda};
-use crate::config::{Config, DeviceSelector, MemoryLimit};
+use crate::config::{Config, DeviceSelector, MemoryLimit, Observation};
 use crate::error::{Call, ErrorKind, Outcome, Result};
-use crate::memory::Pool;
+use crate::memory::{Ledger, Pool};
+use crate::profile;
 use crate::timeline::Timelines;
 
 impl Device {
@@ -17,9 +18,11 @@ impl Device {
     /// A GPU that was named and cannot be opened is an error that says what was looked for.
     /// [`DeviceSelector::Auto`] takes the CPU instead; see [`fallback_reason`](Self::fallback_reason).
     #[track_caller]
-    pub fn open(config: Config) -> Result<Self> {
+    pub fn open(mut config: Config) -> Result<Self> {
         Call::run("Device::open", |_| {
             config.validate()?;
+            let asked = Observation::from_env()?;
+            config.track_arrays |= asked.track_arrays;
             let pool = CpuPool::new(config.threads);
             let cpu = || {
                 (Backend::Cpu(Cpu::new(pool.clone(), config.hostile_schedule)), DeviceInfo::cpu())
@@ -32,7 +35,8 @@ impl Device {
                     other => (other?, None),
                 },
             };
-            assemble(backend, info, fallback_reason, pool, config)
+            let device = assemble(backend, info, fallback_reason, pool, config)?;
+            profile::environment::watch(&device, &asked).map(|()| device)
         })
     }
 }
@@ -81,22 +85,26 @@ fn assemble(
     let pinned_limit =
         config.pinned_limit.unwrap_or(usize::MAX).min(crate::backend::cpu::system_memory().1);
     let timelines = Arc::new(Timelines::new(backend));
-    let device_pool = Pool::new(Space::Device, &timelines, limit);
-    let pinned_pool = Pool::new(Space::Pinned, &timelines, pinned_limit);
+    let mut device_pool = Pool::new(Space::Device, &timelines, limit);
+    let mut pinned_pool = Pool::new(Space::Pinned, &timelines, pinned_limit);
+    device_pool.ledger = config.track_arrays.then(Ledger::default);
+    pinned_pool.ledger = config.track_arrays.then(Ledger::default);
     if !config.memory_growth && config.memory_limit != MemoryLimit::Unlimited {
         device_pool.reserve(limit)?;
     }
     if !config.pinned_growth && config.pinned_limit.is_some() {
         pinned_pool.reserve(pinned_limit)?;
     }
-    let compute = timelines.acquire(false, None)?;
-    let lane =
-        |merged: bool| if merged { Ok(compute.clone()) } else { timelines.acquire(false, None) };
+    let compute = timelines.acquire(false, None)?.named("compute");
+    let lane = |merged: bool, name: &'static str| match merged {
+        true => Ok(compute.clone()),
+        false => timelines.acquire(false, None).map(|lane| lane.named(name)),
+    };
     let group = Group {
-        upload: lane(config.merge.host_to_device)?,
-        download: lane(config.merge.device_to_host)?,
+        upload: lane(config.merge.host_to_device, "upload")?,
+        download: lane(config.merge.device_to_host, "download")?,
         between: (0..config.copy_streams)
-            .map(|_| lane(config.merge.device_to_device))
+            .map(|_| lane(config.merge.device_to_device, "device to device"))
             .collect::<Outcome<_>>()?,
         compute,
     };

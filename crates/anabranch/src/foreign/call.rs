@@ -35,21 +35,22 @@ impl Foreign<'_> {
     /// Device memory, aligned to 256 bytes, for the work of this operation alone.
     #[track_caller]
     pub fn scratch(&self, bytes: usize) -> Result<*mut c_void> {
-        Call::run("Foreign::scratch", |_| {
-            self.take(bytes).map(std::ptr::with_exposed_provenance_mut)
+        Call::run("Foreign::scratch", |call| {
+            self.take(call, bytes).map(std::ptr::with_exposed_provenance_mut)
         })
     }
 
     /// A `cublasHandle_t` on the stream, with a workspace, host pointer mode and default math.
     #[track_caller]
     pub fn cublas(&self) -> Result<*mut c_void> {
-        Call::run("Foreign::cublas", |_| {
+        Call::run("Foreign::cublas", |call| {
             if let Some(handle) = self.cublas.get() {
                 return Ok(handle);
             }
             let queue = self.queue.cuda()?;
             // SAFETY: the workspace is this operation's, and the handle is lent for no longer.
-            let handle = unsafe { queue.raw_cublas(self.take(queue.cublas_workspace_bytes())?)? };
+            let handle =
+                unsafe { queue.raw_cublas(self.take(call, queue.cublas_workspace_bytes())?)? };
             self.cublas.set(Some(handle));
             Ok(handle)
         })
@@ -74,7 +75,7 @@ impl Foreign<'_> {
         Call::run("Foreign::sum_descriptor", |_| self.queue.cuda()?.raw_sum_descriptor())
     }
 
-    fn take(&self, bytes: usize) -> Outcome<usize> {
+    fn take(&self, call: Call, bytes: usize) -> Outcome<usize> {
         if bytes > isize::MAX as usize {
             return Err(invalid("scratch size", format!("{bytes} bytes overflow")));
         }
@@ -82,7 +83,7 @@ impl Foreign<'_> {
         let Stream { device, lane, .. } = self.stream;
         // On the CPU the caller itself is the first to use the memory.
         let user = if device.is_gpu() { User::Stream(lane) } else { User::Host };
-        let buffer = Buffer::new(device, Space::Device, bytes, Some(user))?;
+        let buffer = Buffer::new(call, device, Space::Device, bytes, Some(user))?;
         // The operation's waits have been issued, so those for the block's earlier work are added.
         for &stamp in buffer
             .pending(0..bytes, true)

@@ -95,7 +95,8 @@ impl Device {
             recording::record(self, body)
         })?;
         let output = output?;
-        let program = Call::run("capture", |_| Program::new(tape, pool, options.in_order))?;
+        let program =
+            Call::run("capture", |call| Program::new(call, tape, pool, options.in_order))?;
         Ok(Graph { program, output })
     }
 }

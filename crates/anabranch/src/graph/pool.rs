@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::backend::Space;
 use crate::device::{Buffer, Device};
-use crate::error::Outcome;
+use crate::error::{Call, Outcome};
 use crate::memory::User;
 use crate::sync::Mutex;
 
@@ -41,13 +41,13 @@ impl GraphPool {
     }
 
     /// The pool's one block, replaced by a larger one if it has less than `bytes`.
-    pub(super) fn arena(&self, bytes: usize) -> Outcome<Arc<Buffer>> {
+    pub(super) fn arena(&self, call: Call, bytes: usize) -> Outcome<Arc<Buffer>> {
         let mut arena = self.arena.lock();
         if arena.bytes < bytes {
             // Freed first, to make room. Should the next step fail, a replay takes what it needs.
             *arena = Buffer::empty(&self.device, Space::Device);
             let user = User::Stream(&self.device.0.group.compute);
-            *arena = Buffer::new(&self.device, Space::Device, bytes, Some(user))?;
+            *arena = Buffer::new(call, &self.device, Space::Device, bytes, Some(user))?;
         }
         Ok(arena.clone())
     }

@@ -22,6 +22,8 @@ enum Slot {
 }
 
 pub(super) struct Program {
+    /// The capture.
+    origin: Call,
     pub steps: Vec<Step>,
     pub schedule: Schedule,
     pub pool: GraphPool,
@@ -40,6 +42,7 @@ struct Built {
 
 impl Program {
     pub fn new(
+        origin: Call,
         Tape { steps, buffers, .. }: Tape,
         pool: GraphPool,
         in_order: bool,
@@ -72,14 +75,15 @@ impl Program {
             schedule(&uses, &extents, if in_order { Aim::InOrder } else { Aim::Parallel });
         if !in_order
             && pool
-                .arena(schedule.arena_bytes)
+                .arena(origin, schedule.arena_bytes)
                 .is_err_and(|cause| matches!(*cause, ErrorKind::OutOfMemory { .. }))
         {
             schedule = self::schedule(&uses, &extents, Aim::Small);
         }
         let footprint =
             footprint(uses.iter().copied().flatten().filter(|one| !extents[one.buffer].temporary));
-        let program = Self { steps, schedule, pool, slots, footprint, built: Mutex::default() };
+        let program =
+            Self { origin, steps, schedule, pool, slots, footprint, built: Mutex::default() };
         program.prepare(&mut program.built.lock())?;
         Ok(program)
     }
@@ -87,7 +91,7 @@ impl Program {
     /// Builds the graph, unless it has been built for the pool as that now is. Gives the arena.
     fn prepare(&self, built: &mut Built) -> Outcome<Option<Arc<Buffer>>> {
         let bytes = self.schedule.arena_bytes;
-        let arena = (bytes > 0).then(|| self.pool.arena(bytes)).transpose()?;
+        let arena = (bytes > 0).then(|| self.pool.arena(self.origin, bytes)).transpose()?;
         let base = arena.as_ref().map_or(Ok(0), |arena| arena.address(User::Host))?;
         if built.executable.as_ref().is_some_and(|(address, _)| *address == base) {
             return Ok(arena);
@@ -142,7 +146,9 @@ impl Program {
     pub fn inline(&self, recording: &Recording) -> Outcome {
         let buffer = |slot: &Slot| match *slot {
             Slot::Kept(ref buffer) => Ok(buffer.clone()),
-            Slot::Temporary(bytes) => Buffer::new(self.pool.device(), Space::Device, bytes, None),
+            Slot::Temporary(bytes) => {
+                Buffer::new(self.origin, self.pool.device(), Space::Device, bytes, None)
+            }
         };
         let buffers: Vec<_> = self.slots.iter().map(buffer).collect::<Outcome<_>>()?;
         self.steps.iter().try_for_each(|step| {

@@ -5,8 +5,11 @@
 //! [`heap`] fits blocks, as plain data. [`pool`] holds the policy and talks to the back end.
 
 mod heap;
+mod ledger;
 mod pool;
 
 pub(crate) use heap::{Block, Heap};
+pub(crate) use ledger::Ledger;
+pub use ledger::{LiveArrays, MemoryReport};
 pub use pool::MemoryStats;
 pub(crate) use pool::{ALIGNMENT, Pool, User};

@@ -12,7 +12,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Block, Heap};
+use super::{Block, Heap, Ledger};
 use crate::backend::{Pages, Space};
 use crate::error::{Cause, ErrorKind, Outcome};
 use crate::order::Stamp;
@@ -68,6 +68,8 @@ pub(crate) struct Pool {
     page: Option<usize>,
     timelines: Arc<Timelines>,
     state: Mutex<State>,
+    /// Kept by the buffers, if arrays are tracked.
+    pub ledger: Option<Ledger>,
 }
 
 #[derive(Default)]
@@ -101,6 +103,7 @@ impl Pool {
             page,
             timelines: timelines.clone(),
             state: Mutex::new(State { stats, ..State::default() }),
+            ledger: None,
         }
     }
 
@@ -111,6 +114,19 @@ impl Pool {
     pub fn reset_peaks(&self) {
         let stats = &mut self.state.lock().stats;
         (stats.peak_live, stats.peak_reserved) = (stats.live, stats.reserved);
+    }
+
+    /// Gives a profile that has just begun its first reading of this pool.
+    pub fn sample(&self) {
+        self.show(&self.state.lock());
+    }
+
+    #[inline]
+    fn show(&self, State { stats, .. }: &State) {
+        let recorder = &self.timelines.recorder;
+        if recorder.is_on() {
+            recorder.sample(self.space, stats.live, stats.reserved.saturating_sub(stats.live));
+        }
     }
 
     /// A block of at least `bytes`, which is from 1 to `isize::MAX`.
@@ -144,6 +160,7 @@ impl Pool {
         };
         state.stats.live += len;
         state.stats.peak_live = state.stats.peak_live.max(state.stats.live);
+        self.show(&state);
         drop(state);
         if lane.is_none()
             && let Err(cause) =
@@ -163,6 +180,7 @@ impl Pool {
         block.stamps.remove_if(|stamp| self.timelines.is_finished(stamp));
         let mut state = self.state.lock();
         state.stats.live -= block.len;
+        self.show(&state);
         if state.recent.len() == RECENT {
             state.shelve_recent();
         }
@@ -191,7 +209,7 @@ impl Pool {
         self.timelines.check_caller()?;
         let mut state = self.state.lock();
         self.settle(&mut state)?;
-        self.release(&mut state, usize::MAX)
+        self.release(&mut state, usize::MAX).inspect(|_| self.show(&state))
     }
 
     /// The address of `len` free, mapped bytes, by the policy above.
@@ -383,6 +401,7 @@ impl Pool {
             live,
             cached: state.stats.cached(),
             limit,
+            arrays: self.ledger.as_ref().map(Ledger::report),
         })
     }
 }

@@ -240,7 +240,7 @@ impl Stream {
                 return self.fill_with(call, db, T::zeroed());
             }
             let parts = if self.device.is_gpu() { BIAS_GRADIENT_PARTS } else { 0 };
-            let mut workspace = self.allocate::<f32>(parts * shape.out_channels)?;
+            let mut workspace = self.allocate::<f32>(call, parts * shape.out_channels)?;
             let (accesses, kind) =
                 ([dy.read(), db.write(), workspace.view_mut().write()], T::FLOAT_KIND);
             // SAFETY: the accesses have the lengths that the shape implies.

@@ -65,7 +65,7 @@ impl Stream {
     }
 
     pub(super) fn filled<T: Pod>(&self, call: Call, len: usize, value: T) -> Outcome<Array<T>> {
-        let mut array = self.allocate(len)?;
+        let mut array = self.allocate(call, len)?;
         self.fill_with(call, array.view_mut(), value)?;
         Ok(array)
     }
@@ -94,7 +94,7 @@ impl Stream {
     ) -> Outcome<Pending<Option<T>>> {
         self.refuse_in_capture()?;
         let (kind, len) = (T::KIND, of.len());
-        let mut key = self.allocate::<u64>(len.min(1))?;
+        let mut key = self.allocate::<u64>(call, len.min(1))?;
         if len > 0 {
             // SAFETY: the work reads the first access and writes the second.
             self.submit(call, &[of.read(), key.view_mut().write()], move |queue, at| unsafe {

@@ -106,13 +106,13 @@ impl Stream {
         let (tf32, accumulate) = (tf32 && kind == FloatKind::F32, beta != 0.0);
         let problem =
             Problem { work, kind, tf32, accumulate, bias, residual, activation, alignment };
-        let mut scratch = Borrowed(&self.device, Vec::new());
+        let mut scratch = Borrowed(&self.device, Vec::new(), call);
         let plan = self.device.0.timelines.backend.plan(&problem, &mut scratch)?;
         drop(scratch);
 
         let mut workspace = match plan.workspace_bytes() {
             0 => None,
-            bytes => Some(self.allocate::<u8>(bytes)?),
+            bytes => Some(self.allocate::<u8>(call, bytes)?),
         };
         let mut accesses: SmallVec<[Access; 6]> = accesses.into_iter().collect();
         accesses.extend(workspace.as_mut().map(|workspace| workspace.view_mut().write()));
@@ -130,11 +130,11 @@ impl Stream {
 }
 
 /// Idle memory from the device's pool.
-struct Borrowed<'a>(&'a Device, Vec<Arc<Buffer>>);
+struct Borrowed<'a>(&'a Device, Vec<Arc<Buffer>>, Call);
 
 impl Scratch for Borrowed<'_> {
     fn take(&mut self, bytes: usize) -> Outcome<usize> {
-        let buffer = Buffer::new(self.0, Space::Device, bytes, Some(User::Host))?;
+        let buffer = Buffer::new(self.2, self.0, Space::Device, bytes, Some(User::Host))?;
         let address = buffer.address(User::Host);
         self.1.push(buffer);
         address

@@ -23,8 +23,8 @@ impl Gate {
     pub fn open(self) {}
 
     /// A closed gate, which no stream waits for yet.
-    pub(crate) fn closed(device: &Device) -> Outcome<Self> {
-        let flag = Buffer::new(device, Space::Pinned, size_of::<u32>(), Some(User::Host))?;
+    pub(crate) fn closed(call: Call, device: &Device) -> Outcome<Self> {
+        let flag = Buffer::new(call, device, Space::Pinned, size_of::<u32>(), Some(User::Host))?;
         let address = flag.address(User::Host)?;
         device.0.closed_gates.fetch_add(1, Ordering::Relaxed);
         let gate = Self { flag, address };
@@ -76,7 +76,7 @@ impl Stream {
     }
 
     pub(super) fn hold(&self, call: Call) -> Outcome<Gate> {
-        let gate = Gate::closed(&self.device)?;
+        let gate = Gate::closed(call, &self.device)?;
         // SAFETY: the flag is this operation's one access, and the host only stores to it atomically.
         self.issue(call, &[gate.flag.whole(false)], None, |queue, at| unsafe {
             queue.hold(at[0])

@@ -4,6 +4,7 @@ mod aux;
 mod event;
 mod gate;
 mod group;
+mod observe;
 mod pending;
 pub(crate) mod recording;
 mod submit;
@@ -67,7 +68,7 @@ impl Device {
             let mut lanes = self.0.numbered.lock();
             let lane = match lanes.get(&number) {
                 Some(lane) => lane.clone(),
-                None => self.0.timelines.acquire(false, None)?,
+                None => self.0.timelines.acquire(false, None)?.named(format!("number {number}")),
             };
             Ok(Stream::permanent(self, lanes.entry(number).or_insert(lane)))
         })

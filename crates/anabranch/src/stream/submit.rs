@@ -36,7 +36,7 @@ impl Stream {
     #[inline]
     pub(crate) fn issue(
         &self,
-        _call: Call,
+        call: Call,
         accesses: &[Access],
         after: Option<Stamp>,
         enqueue: impl FnOnce(&Queue, &[usize]) -> Outcome,
@@ -58,8 +58,15 @@ impl Stream {
         after.into_iter().for_each(|stamp| turn.follow(stamp));
         turn.wait()?;
 
+        let timed = match timelines.recorder.is_on() {
+            true => self.observe(call, accesses, after.is_some(), turn.waited(), &mut locks),
+            false => None,
+        };
         // Stamped even if it fails, since a part of it may have been enqueued.
         let enqueued = enqueue(&self.lane.queue, &addresses);
+        if let Some(begun) = timed {
+            timelines.recorder.end(&self.lane.queue, begun);
+        }
         let stamp = turn.advance();
         accesses.iter().for_each(|access| locks.record(access, stamp));
         enqueued?;

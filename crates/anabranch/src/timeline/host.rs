@@ -22,7 +22,7 @@ impl Timelines {
         self.check_caller()?;
         let lane = self.lane(stamp.lane);
         let number = match lane.signal(stamp.number)? {
-            Signal::Finished => return self.health(),
+            Signal::Finished => return self.known_finished(),
             Signal::Queue => lane.queue.synchronize().map(|()| stamp.number)?,
             Signal::Mark(number, event) => event.synchronize().map(|()| number)?,
         };
@@ -36,7 +36,7 @@ impl Timelines {
         self.check_caller()?;
         let lane = self.lane(stamp.lane);
         let (done, number) = match lane.signal(stamp.number)? {
-            Signal::Finished => return self.health().map(|()| true),
+            Signal::Finished => return self.known_finished().map(|()| true),
             Signal::Queue => (lane.queue.is_idle()?, stamp.number),
             Signal::Mark(number, event) => (event.is_done()?, number),
         };
@@ -87,6 +87,14 @@ impl Timelines {
             }
         }
         lane.finish(number);
+        drop(marks);
+        self.recorder.collect();
+    }
+
+    /// The news may have come while issuing or allocating, which tell the profiler nothing.
+    fn known_finished(&self) -> Outcome {
+        self.recorder.collect();
+        self.health()
     }
 }
 

@@ -11,6 +11,7 @@ mod marks;
 mod notifier;
 mod turn;
 
+use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
@@ -20,6 +21,7 @@ use crate::backend::{Backend, InsideOperation, Queue};
 use crate::error::{Cause, Outcome};
 use crate::fork::Process;
 use crate::order::Stamp;
+use crate::profile::Recorder;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
 
 /// All the lanes of one device.
@@ -32,6 +34,7 @@ pub(crate) struct Timelines {
     /// A failure that the back end cannot know of: another device's, or a host function's on a GPU.
     pub fault: Arc<OnceLock<Cause>>,
     pub process: Process,
+    pub recorder: Recorder,
     /// Declared last: dropping a lane finishes its work, which uses the back end's plans.
     pub backend: Backend,
 }
@@ -42,6 +45,8 @@ pub(crate) struct Lane {
     pub index: u32,
     pub queue: Queue,
     pub urgent: bool,
+    /// For traces. Empty if it has none.
+    pub name: parking_lot::Mutex<Cow<'static, str>>,
     turn: Mutex<turn::State>,
     marks: Mutex<marks::Marks>,
     /// The number of the last operation that has been enqueued.
@@ -57,6 +62,11 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
+    pub fn named(self: Arc<Self>, name: impl Into<Cow<'static, str>>) -> Arc<Self> {
+        *self.name.lock() = name.into();
+        self
+    }
+
     /// The last operation that has been enqueued.
     #[inline]
     pub fn latest(&self) -> Stamp {
@@ -82,6 +92,7 @@ impl Timelines {
             active: AtomicUsize::new(0),
             fault: Arc::default(),
             process: Process::current(),
+            recorder: Recorder::default(),
             backend,
         }
     }
@@ -116,6 +127,7 @@ impl Timelines {
     /// work has finished, or `parent`, which the new stream is about to follow, has waited for it.
     pub fn acquire(&self, urgent: bool, parent: Option<&Lane>) -> Outcome<Arc<Lane>> {
         self.check_caller()?;
+        let name = if parent.is_some() { "auxiliary" } else { "" };
         let mut spare = self.spare.lock();
         let find = |free: &dyn Fn(Stamp) -> bool| {
             spare
@@ -128,7 +140,9 @@ impl Timelines {
         })
         .or_else(|| find(&|last| self.refresh(last.lane).is_ok() && self.is_finished(last)));
         if let Some(at) = found {
-            return Ok(self.lane(spare.remove(at)).clone());
+            let lane = self.lane(spare.remove(at));
+            *lane.name.lock() = name.into();
+            return Ok(lane.clone());
         }
         drop(spare);
         let queue = self.backend.queue(urgent)?;
@@ -137,6 +151,7 @@ impl Timelines {
                 index: index as u32,
                 queue,
                 urgent,
+                name: parking_lot::Mutex::new(name.into()),
                 turn: Mutex::default(),
                 marks: Mutex::default(),
                 issued: AtomicU64::new(0),

@@ -16,6 +16,8 @@ pub(super) struct State {
     needs: Stamps,
     ranked: Vec<(u64, Stamp)>,
     learned: Clock,
+    /// The needs that last took a wait of their own.
+    waited: Stamps,
 }
 
 /// The exclusive right to issue a lane's next operation.
@@ -76,8 +78,9 @@ impl Turn<'_> {
     }
 
     fn wait_for_needs(&mut self) -> Outcome {
-        let State { clock, needs, ranked, learned, .. } = &mut *self.state;
+        let State { clock, needs, ranked, learned, waited, .. } = &mut *self.state;
         ranked.clear();
+        waited.clear();
         for &need in needs.iter() {
             let producer = self.timelines.lane(need.lane);
             let weight = match needs.len() {
@@ -100,9 +103,15 @@ impl Turn<'_> {
                 self.lane.queue.wait(&event)?;
                 bump(&self.lane.waits);
                 clock.merge(learned);
+                waited.insert(need);
             }
         }
         Ok(())
+    }
+
+    /// The operations for which [`wait`](Self::wait) enqueued a wait.
+    pub fn waited(&self) -> &[Stamp] {
+        if self.state.needs.is_empty() { &[] } else { &self.state.waited }
     }
 
     /// Numbers the operation, which has been enqueued.

@@ -11,8 +11,10 @@ mod golden;
 mod kaldi;
 mod matmul;
 mod memory;
+mod memory_report;
 mod ordering;
 mod pinned;
+mod profile;
 mod sizes;
 #[cfg(feature = "tensorflow")]
 mod tensorflow;
