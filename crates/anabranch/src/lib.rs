@@ -67,3 +67,7 @@ pub use order::sabotage;
 pub use profile::{Profile, ProfileRange, Profiler, Timing};
 pub use shape::Layout;
 pub use stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

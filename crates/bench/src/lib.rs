@@ -7,6 +7,7 @@ mod issue;
 mod models;
 mod timing;
 mod tiny;
+mod training;
 mod transfer;
 
 use anabranch::Config;
@@ -48,4 +49,5 @@ pub const ROWS: &[Row] = &[
     Row { name: "resnet50_b1", prepare: |config| models::resnet50(config, 1) },
     Row { name: "resnet50_b64", prepare: |config| models::resnet50(config, 64) },
     Row { name: "resnet50_serve", prepare: models::resnet50_serve },
+    Row { name: "train_step", prepare: training::train_step },
 ];

@@ -60,7 +60,8 @@ pub(crate) fn resnet50(config: &Config, batch: usize) -> Result<Sampler> {
     let (graph, stream) = (case.graph()?, case.network.device().streams().compute());
     stream.replay(&graph)?;
     case.check(&stream.to_vec(graph.output())?.wait()?)?;
-    let repeats = if stream.device().is_gpu() { (100 / batch).max(20) } else { 1 };
+    let repeats =
+        if stream.device().is_gpu() { (100 / batch).max(20) } else { (10 / batch).max(1) };
     Ok(sampler(
         stream,
         repeats,

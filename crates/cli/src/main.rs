@@ -4,6 +4,7 @@
 mod output;
 
 mod array;
+mod bench;
 mod check;
 mod classify;
 mod config;
@@ -25,6 +26,7 @@ use clap::Parser;
 enum Command {
     Info(info::Args),
     Check(check::Args),
+    Bench(bench::Args),
     Classify(classify::Args),
     Train(train::Args),
     Array(array::Args),
@@ -35,6 +37,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Info(args) => info::run(args),
         Command::Check(args) => check::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Classify(args) => classify::run(args),
         Command::Train(args) => train::run(args),
         Command::Array(args) => array::run(args),

@@ -4,6 +4,7 @@
 //! predecessors and places the temporaries, and the back end builds the result.
 
 mod ancestors;
+mod packing;
 mod pool;
 mod program;
 mod schedule;

@@ -2,11 +2,12 @@
 //!
 //! The edges come from the same [`History`] that orders eager work, with each step as a lane of its
 //! own. Two temporaries in one place need an edge, so a place is preferred whose earlier users
-//! already come first.
+//! already come first. Once the edges are known, the places are chosen again, more tightly.
 
 use smallvec::SmallVec;
 
 use super::ancestors::Ancestors;
+use super::packing;
 use crate::memory::{ALIGNMENT, Block, Heap};
 use crate::order::{History, Stamp, Stamps};
 use crate::stream::recording::Use;
@@ -43,6 +44,42 @@ pub(super) struct Schedule {
 pub(super) fn schedule(steps: &[&[Use]], buffers: &[Extent], aim: Aim) -> Schedule {
     let size = |buffer: usize| buffers[buffer].bytes.next_multiple_of(ALIGNMENT);
     let lives = Lives::of(steps, buffers);
+    let (first, ancestors) = walk(steps, buffers, &lives, aim, None);
+    let temporaries: Vec<usize> = lives.starting.iter().flatten().copied().collect();
+    if temporaries.len() > packing::MOST {
+        return first;
+    }
+    let mut users = vec![Vec::new(); buffers.len()];
+    for (node, uses) in steps.iter().enumerate() {
+        uses.iter().for_each(|one| users[one.buffer].push(node));
+    }
+    // The temporaries are listed as they start, so the one that comes first has the lower place.
+    let may_share = |a: usize, b: usize| {
+        let start = users[temporaries[a.max(b)]][0];
+        users[temporaries[a.min(b)]]
+            .iter()
+            .rev()
+            .all(|&user| user < start && ancestors[start].contains(user))
+    };
+    let (packed, total) =
+        packing::pack(&temporaries.iter().copied().map(size).collect::<Vec<_>>(), may_share);
+    if total >= first.arena_bytes {
+        return first;
+    }
+    let mut places = vec![0; buffers.len()];
+    temporaries.iter().zip(packed).for_each(|(&buffer, place)| places[buffer] = place);
+    walk(steps, buffers, &lives, aim, Some(&places)).0
+}
+
+/// Goes through the steps in order. Given `places`, temporaries that are alive at once lie apart there.
+fn walk(
+    steps: &[&[Use]],
+    buffers: &[Extent],
+    lives: &Lives,
+    aim: Aim,
+    places: Option<&[usize]>,
+) -> (Schedule, Vec<Ancestors>) {
+    let size = |buffer: usize| buffers[buffer].bytes.next_multiple_of(ALIGNMENT);
     let allowance = if aim == Aim::Parallel {
         FREE_ALLOWANCE.max(lives.peak(size).saturating_mul(2))
     } else {
@@ -74,8 +111,9 @@ pub(super) fn schedule(steps: &[&[Use]], buffers: &[Extent], aim: Aim) -> Schedu
             } else {
                 result.arena_bytes
             };
-            let place = without_edges
-                .filter(|place| place + len <= room)
+            let place = places
+                .map(|places| places[buffer])
+                .or(without_edges.filter(|place| place + len <= room))
                 .or_else(|| heap.oldest_busy(len).filter(|_| aim == Aim::Parallel))
                 .or_else(|| heap.first_run(len, true, |_| true))
                 .unwrap_or(result.arena_bytes);
@@ -99,7 +137,7 @@ pub(super) fn schedule(steps: &[&[Use]], buffers: &[Extent], aim: Aim) -> Schedu
         result.predecessors.push(before);
         ancestors.push(mine);
     }
-    result
+    (result, ancestors)
 }
 
 /// Those of `needs` that no other implies, and all that `node` then comes after.
@@ -201,6 +239,24 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_residual_block_needs_only_what_is_live_at_once() {
+        let sizes = [1, 4, 1, 1, 4];
+        let buffers = sizes.map(|units| Extent { bytes: units * UNIT, temporary: true });
+        let step = |reads: &[usize], write: usize| -> Vec<Use> {
+            let whole = |buffer: usize| Use {
+                buffer,
+                range: 0..sizes[buffer] * UNIT,
+                write: buffer == write,
+            };
+            reads.iter().copied().chain([write]).map(whole).collect()
+        };
+        let steps = [step(&[], 0), step(&[0], 1), step(&[0], 2), step(&[2], 3), step(&[3, 1], 4)];
+        let result = schedule(&steps.each_ref().map(Vec::as_slice), &buffers, Aim::Parallel);
+        assert_eq!(result.arena_bytes, 9 * UNIT);
+        assert_eq!(result.predecessors.concat(), [0, 0, 2, 3, 1]);
     }
 
     #[test]

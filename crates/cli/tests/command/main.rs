@@ -4,6 +4,7 @@
 //! the CPU.
 
 mod array;
+mod bench;
 mod check;
 mod classify;
 mod config;

@@ -37,8 +37,8 @@ union Packet {
 KERNEL fold_pixels(const unsigned char* __restrict__ pixels, uint4* cells, size_t count) {
     ITEM(i);
     const float mean[] = {0.485f, 0.456f, 0.406f}, deviation[] = {0.229f, 0.224f, 0.225f};
-    size_t image = i / (115 * 115);
-    unsigned place = i - image * (115 * 115), row = place / 115 - 2, column = place % 115 - 2;
+    size_t image = i / (115 * 116);
+    unsigned place = i - image * (115 * 116), row = place / 116 - 2, column = place % 116 - 2;
     Packet cell[16 / WIDTH] = {};
     if (row < 112 && column < 112) {
         const unsigned char* square = pixels + ((image * 224 + 2 * row) * 224 + 2 * column) * 3;

@@ -6,7 +6,7 @@ use anabranch::{
 };
 use rayon::prelude::*;
 
-use super::stem::{FOLDED_CHANNELS, FOLDED_SIDE, SIDE};
+use super::stem::{CELL, FOLDED, SIDE};
 
 const MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 const DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
@@ -85,18 +85,14 @@ impl<T: Value> Kernels<T> {
         device.kernel(name).cuda(include_str!("kernels.cu")).option(T::CUDA_OPTION)
     }
 
-    /// The first convolution's input for the whole images in `pixels`, and its side.
-    pub fn normalise(
-        &self,
-        stream: &Stream,
-        pixels: &impl AsView<u8>,
-    ) -> Result<(Array<T>, usize)> {
-        let (side, channels) = if self.folded { (FOLDED_SIDE, FOLDED_CHANNELS) } else { (SIDE, 3) };
-        let count = pixels.as_view().len() / (SIDE * SIDE * 3) * side * side;
+    /// The first convolution's input for the whole images in `pixels`.
+    pub fn normalise(&self, stream: &Stream, pixels: &impl AsView<u8>) -> Result<Array<T>> {
+        let ([rows, columns], channels) = if self.folded { (FOLDED, CELL) } else { ([SIDE; 2], 3) };
+        let count = pixels.as_view().len() / (SIDE * SIDE * 3) * rows * columns;
         let mut y = stream.alloc(count * channels)?;
         // SAFETY: each thread writes one of `count` cells, from the pixels of a whole image.
         unsafe { stream.launch(&self.normalise, Grid::for_len(count), (pixels, &mut y, count))? };
-        Ok((y, side))
+        Ok(y)
     }
 
     pub fn max_pool(&self, stream: &Stream, x: &Array<T>) -> Result<Array<T>> {
@@ -140,14 +136,13 @@ fn normalise<T: Value>(pixels: &[u8], y: &mut [T]) {
 }
 
 fn fold_pixels<T: Value>(pixels: &[u8], cells: &mut [T]) {
-    let images = cells.par_chunks_mut(FOLDED_SIDE * FOLDED_SIDE * FOLDED_CHANNELS);
+    let images = cells.par_chunks_mut(FOLDED[0] * FOLDED[1] * CELL);
     images.zip(pixels.par_chunks(SIDE * SIDE * 3)).for_each(|(cells, image)| {
         cells.fill(T::zeroed());
         for (index, &byte) in image.iter().enumerate() {
             let (row, column, colour) = (index / 3 / SIDE, index / 3 % SIDE, index % 3);
-            let cell = (row / 2 + 2) * FOLDED_SIDE + column / 2 + 2;
-            cells[cell * FOLDED_CHANNELS + (row % 2 * 2 + column % 2) * 3 + colour] =
-                normalised(byte, colour);
+            let cell = (row / 2 + 2) * FOLDED[1] + column / 2 + 2;
+            cells[cell * CELL + (row % 2 * 2 + column % 2) * 3 + colour] = normalised(byte, colour);
         }
     });
 }

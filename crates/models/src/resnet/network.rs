@@ -8,7 +8,7 @@ use anabranch::{
 
 use super::architecture::CLASSES;
 use super::kernels::{Kernels, Value};
-use super::stem::{self, SIDE};
+use super::stem::{self, CELL, FOLDED, SIDE};
 use super::weights::{BlockWeights, ConvWeights, ResNetWeights};
 
 /// The type in which weights and activations are stored. Sums are always made in `f32`.
@@ -99,6 +99,8 @@ pub(super) fn batch_of(bytes: usize) -> Result<usize> {
 struct Layers<T: Value> {
     kernels: Kernels<T>,
     stem: Conv<T>,
+    /// The rows and columns that `stem` sees.
+    stem_input: [usize; 2],
     blocks: Vec<Block<T>>,
     features: usize,
     fc_weight: Array<T>,
@@ -118,11 +120,11 @@ struct Conv<T> {
     bias: Array<T>,
 }
 
-/// A batch of square images, channels last.
+/// A batch of images, channels last.
 struct Images<T> {
     values: Array<T>,
     batch: usize,
-    side: usize,
+    size: [usize; 2],
 }
 
 fn upload<T: Value>(stream: &Stream, values: &[f32]) -> Result<Array<T>> {
@@ -132,12 +134,20 @@ fn upload<T: Value>(stream: &Stream, values: &[f32]) -> Result<Array<T>> {
 impl<T: Value> Layers<T> {
     fn new(device: &Device, weights: &ResNetWeights, folded: bool) -> Result<Self> {
         let stream = &device.streams().upload();
+        let (stem, stem_input) = if folded {
+            let (shape, filter, bias) = stem::fold(&weights.stem);
+            let (filter, bias) = (upload(stream, &filter)?, upload(stream, &bias)?);
+            (
+                Conv { shape, stride: 1, padding: 0, filter, bias },
+                [FOLDED[0], FOLDED[1] * CELL / shape[1]],
+            )
+        } else {
+            (Conv::new(stream, &weights.stem)?, [SIDE; 2])
+        };
         Ok(Self {
             kernels: Kernels::load(device, folded)?,
-            stem: Conv::new(
-                stream,
-                &if folded { stem::fold(&weights.stem) } else { weights.stem.clone() },
-            )?,
+            stem,
+            stem_input,
             blocks: weights
                 .blocks
                 .iter()
@@ -156,10 +166,17 @@ impl<T: Value> Layers<T> {
         pixels: &impl AsView<u8>,
         logits: &mut impl AsViewMut<f32>,
     ) -> Result<()> {
-        let (values, side) = self.kernels.normalise(stream, pixels)?;
-        let mut x =
-            self.stem.apply(stream, &Images { values, batch, side }, Epilogue::new().relu())?;
-        x = Images { values: self.kernels.max_pool(stream, &x.values)?, batch, side: x.side / 2 };
+        let mut x = Images {
+            values: self.kernels.normalise(stream, pixels)?,
+            batch,
+            size: self.stem_input,
+        };
+        x = self.stem.apply(stream, &x, Epilogue::new().relu())?;
+        x = Images {
+            values: self.kernels.max_pool(stream, &x.values)?,
+            batch,
+            size: [SIDE / 4; 2],
+        };
         for block in &self.blocks {
             x = block.apply(stream, &x)?;
         }
@@ -214,7 +231,7 @@ impl<T: Value> Conv<T> {
     }
 
     fn apply(&self, stream: &Stream, x: &Images<T>, epilogue: Epilogue<T>) -> Result<Images<T>> {
-        let conv = Conv2d::new([x.batch, self.shape[1], x.side, x.side], self.shape)
+        let conv = Conv2d::new([x.batch, self.shape[1], x.size[0], x.size[1]], self.shape)
             .stride([self.stride; 2])
             .padding([self.padding; 2])
             .layout(Layout::Nhwc);
@@ -226,7 +243,8 @@ impl<T: Value> Conv<T> {
             epilogue.bias(&self.bias),
             &mut values,
         )?;
-        Ok(Images { values, batch: x.batch, side: conv.output_shape()?[2] })
+        let [batch, _, rows, columns] = conv.output_shape()?;
+        Ok(Images { values, batch, size: [rows, columns] })
     }
 }
 
