@@ -1,21 +1,23 @@
 //! `anabranch train`
 
+mod ranks;
 mod save;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anabranch::Tuning;
+use anabranch::{ErrorKind, Tuning};
 use anabranch_models::{Batch, Cnn, CnnWeights, Example, Trainer};
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::builder::RangedU64ValueParser;
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use ranks::RankOptions;
 use save::Destination;
 use serde_json::json;
 
-use crate::dataset;
+use crate::dataset::{self, Dataset};
 use crate::options::{self, DeviceOptions};
 
 /// Train a small convolutional network on Fashion-MNIST, or on data in the same format
@@ -27,7 +29,7 @@ pub struct Args {
     /// Passes over the training examples
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     epochs: u32,
-    /// Examples in each step
+    /// Examples in each step, on all ranks together
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = batch_size())]
     batch: usize,
     /// Decides the first weights and the order of the examples
@@ -39,6 +41,9 @@ pub struct Args {
     /// Make a GPU give the same weights bit for bit on every run, as the CPU always does
     #[arg(long)]
     deterministic: bool,
+    /// Keep a GPU from rounding the inputs of convolutions to TF32
+    #[arg(long)]
+    no_tf32: bool,
     /// Write the weights as safetensors, with PyTorch's names and layout
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -47,6 +52,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     device: DeviceOptions,
+    #[command(flatten)]
+    ranks: RankOptions,
 }
 
 fn batch_size() -> RangedU64ValueParser<usize> {
@@ -54,36 +61,68 @@ fn batch_size() -> RangedU64ValueParser<usize> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let destination = args.save.as_deref().map(Destination::new).transpose()?;
+    let place = args.ranks.place()?;
+    // Other ranks learn only after joining whether they have a file to write.
+    let destination = |wanted| args.save.as_deref().filter(|_| wanted).map(Destination::new);
+    destination(place.rank == 0).transpose()?;
     let mut config = args.device.config()?;
+    config.device = place.device(config.device)?;
     if args.deterministic {
         config.tuning = Tuning::Deterministic;
     }
     let dataset = dataset::load(args.data.as_deref())?;
-    let (train, test) = (dataset.train.examples(), dataset.test.examples());
     let device = options::open(config)?;
-    let cnn = Cnn::new(&device, &CnnWeights::random(args.seed))?;
-    let mut trainer = Trainer::new(cnn, args.batch, args.seed)?.eager(args.eager);
-    note!("Training on {device} ({}) with {} examples", device.info().name, train.len());
 
-    let (mut seconds, mut accuracy) = (0.0, 0.0);
-    for number in 1..=args.epochs {
-        let title = format!("Epoch {number}/{}", args.epochs);
+    let weights = CnnWeights::random(args.seed);
+    let (cnn, saves) = match args.ranks.join(&device, &place)? {
+        Some(world) => {
+            let saves = ranks::is_first_to_name(&world, args.save.as_deref())?;
+            (Cnn::data_parallel(&world, &weights)?, saves)
+        }
+        None => (Cnn::new(&device, &weights)?, true),
+    };
+    let destination = destination(saves).transpose()?;
+    let mut trainer =
+        Trainer::new(cnn.tf32(!args.no_tf32), args.batch, args.seed)?.eager(args.eager);
+
+    let result = if place.rank == 0 {
+        Some(lead(&mut trainer, &dataset, args.epochs, place.size)?)
+    } else {
+        let examples = dataset.train.examples();
+        (0..args.epochs).try_for_each(|_| trainer.epoch(&examples, |_| ())).map_err(explain)?;
+        None
+    };
+    if let Some(destination) = destination {
+        destination.write(&trainer.cnn().weights()?.to_safetensors())?;
+    }
+    match result {
+        Some((accuracy, seconds)) if args.json => {
+            out!("{}", json!({ "test_accuracy": accuracy, "seconds": seconds }))
+        }
+        Some((accuracy, seconds)) => {
+            out!("Test accuracy {accuracy:.4} after {seconds:.2} s of training")
+        }
+        None => Ok(()),
+    }
+}
+
+/// Trains, tests and reports. Returns the last test accuracy, and the seconds spent on training.
+fn lead(trainer: &mut Trainer, dataset: &Dataset, epochs: u32, ranks: usize) -> Result<(f64, f64)> {
+    let (train, test) = (dataset.train.examples(), dataset.test.examples());
+    let device = trainer.cnn().device();
+    let others = if ranks > 1 { format!(", as the first of {ranks} ranks") } else { String::new() };
+    note!("Training on {device} ({}) with {} examples{others}", device.info().name, train.len());
+    let (mut accuracy, mut seconds) = (0.0, 0.0);
+    for number in 1..=epochs {
+        let title = format!("Epoch {number}/{epochs}");
         let start = Instant::now();
-        let loss = epoch(&mut trainer, &train, &title)?;
+        let loss = epoch(trainer, &train, &title)?;
         let took = start.elapsed().as_secs_f64();
         seconds += took;
         accuracy = trainer.accuracy(&test)?;
         note!("{title}: last loss {loss:.4}, test accuracy {accuracy:.4}, {took:.2} s");
     }
-    if let Some(destination) = destination {
-        destination.write(&trainer.cnn().weights()?.to_safetensors())?;
-    }
-    if args.json {
-        out!("{}", json!({ "test_accuracy": accuracy, "seconds": seconds }))
-    } else {
-        out!("Test accuracy {accuracy:.4} after {seconds:.2} s of training")
-    }
+    Ok((accuracy, seconds))
 }
 
 /// Shows a bar on a terminal, and elsewhere a line for each quarter. Returns the last loss.
@@ -94,14 +133,25 @@ fn epoch(trainer: &mut Trainer, examples: &[Example], title: &str) -> Result<f32
         .with_prefix(title.to_owned())
         .with_finish(ProgressFinish::AndClear);
     let (mut loss, mut quarter) = (f32::NAN, 0);
-    trainer.epoch(examples, |progress| {
-        loss = progress.loss;
-        bar.set_message(format!("loss {loss:.4}"));
-        bar.set_position(progress.examples as u64);
-        let before = std::mem::replace(&mut quarter, 4 * progress.examples / len);
-        if !terminal && before < quarter && quarter < 4 {
-            note!("{title}: {}/{len} examples, loss {loss:.4}", progress.examples);
-        }
-    })?;
+    trainer
+        .epoch(examples, |progress| {
+            loss = progress.loss;
+            bar.set_message(format!("loss {loss:.4}"));
+            bar.set_position(progress.examples as u64);
+            let before = std::mem::replace(&mut quarter, 4 * progress.examples / len);
+            if !terminal && before < quarter && quarter < 4 {
+                note!("{title}: {}/{len} examples, loss {loss:.4}", progress.examples);
+            }
+        })
+        .map_err(explain)?;
     Ok(loss)
+}
+
+/// Leaves out this program's source line where the cause lies elsewhere.
+fn explain(error: anabranch::Error) -> anyhow::Error {
+    match error.kind() {
+        kind @ ErrorKind::PeerTimeout { .. } => anyhow!("{kind} (`--timeout` sets this limit)"),
+        kind @ (ErrorKind::PeerLost { .. } | ErrorKind::Other { .. }) => anyhow!("{kind}"),
+        _ => error.into(),
+    }
 }

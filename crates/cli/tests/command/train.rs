@@ -1,3 +1,5 @@
+mod ranks;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -39,6 +41,9 @@ impl Data {
     pub fn train(&self, args: &[&str]) -> Command {
         let mut command = anabranch(["train", "--deterministic", "--data", "."].iter().chain(args));
         command.current_dir(&self.0);
+        for variable in ["RANK", "WORLD_SIZE", "LOCAL_RANK"] {
+            command.env_remove(variable);
+        }
         command
     }
 }

@@ -1,9 +1,13 @@
 //! The forward pass, the backward pass and the optimiser.
 
-use anabranch::{Array, Conv2d, Device, Error, Layout, Matmul, Pending, Result, Stream};
+use std::ops::Range;
+
+use anabranch::{
+    Array, Communicator, Conv2d, Device, Error, Layout, Matmul, Pending, Reduction, Result, Stream,
+};
 
 use super::kernels::{Kernels, Pooled, Verdicts};
-use super::weights::{CONV1, CONV2_BIAS, CONV2_WEIGHT, FC1_WEIGHT, PARAMETERS};
+use super::weights::{CONV1, CONV2_BIAS, CONV2_WEIGHT, FC1_WEIGHT, HEAD, PARAMETERS};
 use super::{Batch, CnnWeights, FEATURES, HIDDEN, NARROW, STEM_LEN, STEM_SIDE, WIDE, WIDE_LEN};
 
 const RATE: f32 = 0.05;
@@ -11,6 +15,10 @@ const MOMENTUM: f32 = 0.9;
 /// The first dense layer's result is too small to occupy a GPU, so its long sums are cut into this
 /// many products, which the head adds up.
 const GPU_PARTS: usize = 28;
+/// Each layer's gradients, in the order in which the backward pass finishes them. The loss goes with
+/// the first.
+const LAYERS: [Range<usize>; 4] =
+    [HEAD.start..HEAD.end + 1, FC1_WEIGHT, CONV2_WEIGHT.start..CONV2_BIAS.end, CONV1];
 
 /// A small network for 28×28 grey images in ten classes, with its optimiser, on one device.
 ///
@@ -43,6 +51,7 @@ pub struct Cnn {
     /// Laid out like the parameters, and followed by the loss.
     gradients: Array<f32>,
     tf32: bool,
+    pub(super) world: Option<Communicator>,
 }
 
 /// What the backward pass needs of the forward pass.
@@ -62,7 +71,18 @@ impl Cnn {
             velocities: s.zeros(PARAMETERS)?,
             gradients: s.zeros(PARAMETERS + 1)?,
             tf32: true,
+            world: None,
         })
+    }
+
+    /// One rank's copy of a network that all ranks of `world` train together, from rank 0's `weights`.
+    ///
+    /// The ranks add up their gradients in each step, so their weights stay identical. Each layer's
+    /// all-reduce overlaps the rest of the backward pass.
+    pub fn data_parallel(world: &Communicator, weights: &CnnWeights) -> Result<Self> {
+        let mut cnn = Self::new(world.device(), weights)?;
+        world.device().streams().compute().broadcast(world, 0, &mut cnn.parameters)?;
+        Ok(Self { world: Some(world.clone()), ..cnn })
     }
 
     /// Whether a GPU may round the second convolution's inputs to TF32. As in PyTorch, it may by
@@ -83,12 +103,27 @@ impl Cnn {
     }
 
     /// Issues one step of training on the batch's mean loss: forward, backward and update.
+    ///
+    /// If the network is [data-parallel](Self::data_parallel), all ranks' batches must be equally long.
     pub fn step(&mut self, s: &Stream, batch: &Batch) -> Result<()> {
-        if batch.is_empty() {
+        let ranks = self.world.as_ref().map_or(1, Communicator::size);
+        self.step_on_share(s, batch, ranks * batch.len())
+    }
+
+    /// A step on `total` examples, of which this rank has those in `batch`, if any.
+    pub(super) fn step_on_share(&mut self, s: &Stream, batch: &Batch, total: usize) -> Result<()> {
+        if total == 0 {
             return Err(Error::other("a step needs at least one example"));
         }
-        let activations = self.forward(s, batch, 1.0 / batch.len() as f32)?;
-        self.backward(s, batch, activations)?;
+        if batch.is_empty() {
+            s.zero(&mut self.gradients)?;
+            LAYERS
+                .into_iter()
+                .try_for_each(|layer| add_ranks(&self.world, &mut self.gradients, layer))?;
+        } else {
+            let activations = self.forward(s, batch, 1.0 / total as f32)?;
+            self.backward(s, batch, activations)?;
+        }
         let state = [&mut self.velocities, &mut self.parameters];
         self.kernels.descend(s, self.gradients.slice(..PARAMETERS)?, state, [RATE, MOMENTUM])
     }
@@ -146,7 +181,8 @@ impl Cnn {
     /// At each layer the gradient of the data goes to an auxiliary stream, beside that of the weights.
     fn backward(&mut self, s: &Stream, batch: &Batch, activations: Activations) -> Result<()> {
         let (examples, conv2) = (batch.len(), self.conv2(batch.len()));
-        let Self { kernels, parameters, gradients, .. } = self;
+        let Self { kernels, parameters, gradients, world, .. } = self;
+        let [head_layer, fc1_layer, conv2_layer, conv1_layer] = LAYERS;
         let Activations { stem, features, verdicts } = &activations;
 
         let (d_wide, bias_parts) = s.with_aux(|aux| {
@@ -156,6 +192,7 @@ impl Cnn {
             let unpooled = kernels.pool_backward(aux, features, &d_features)?;
 
             kernels.head_gradients(s, verdicts, gradients)?;
+            add_ranks(world, gradients, head_layer)?;
             let by_weight = Matmul::new(HIDDEN, FEATURES, examples).transpose_a(true);
             s.matmul(
                 &by_weight,
@@ -163,6 +200,7 @@ impl Cnn {
                 &features.values,
                 &mut gradients.slice_mut(FC1_WEIGHT)?,
             )?;
+            add_ranks(world, gradients, fc1_layer)?;
             Ok(unpooled)
         })?;
 
@@ -178,9 +216,22 @@ impl Cnn {
             let mut d_filter = gradients.slice_mut(CONV2_WEIGHT)?;
             s.conv2d_backward_filter(&conv2, &d_wide, &stem.values, &mut d_filter)?;
             kernels.sum_parts(s, &bias_parts, gradients.slice_mut(CONV2_BIAS)?)?;
+            add_ranks(world, gradients, conv2_layer)?;
 
             let stem_parts = kernels.stem_backward(aux, batch, stem, &d_stem)?;
-            kernels.sum_parts(aux, &stem_parts, gradients.slice_mut(CONV1)?)
+            kernels.sum_parts(aux, &stem_parts, gradients.slice_mut(CONV1)?)?;
+            add_ranks(world, gradients, conv1_layer)
         })
     }
+}
+
+/// Sums a layer's gradients over the ranks, if there are any, on a stream that computes nothing.
+fn add_ranks(
+    world: &Option<Communicator>,
+    all: &mut Array<f32>,
+    layer: Range<usize>,
+) -> Result<()> {
+    let Some(world) = world else { return Ok(()) };
+    let stream = world.device().streams().device_to_device(0);
+    stream.all_reduce_in_place(world, Reduction::Sum, &mut all.slice_mut(layer)?)
 }

@@ -11,12 +11,15 @@ use super::{Batch, Cnn, Example};
 const REPORT_EVERY: usize = 16;
 
 /// Trains a [`Cnn`] on examples in host memory.
+///
+/// If the network is [data-parallel](Cnn::data_parallel), every rank needs the same examples, batch
+/// size and seed, and takes its share of each batch. The steps are then those of a single device.
 #[derive(Debug)]
 pub struct Trainer {
     cnn: Cnn,
     /// One is uploaded while the other is in use.
     batches: [Batch; 2],
-    /// The step for one of the batches and a number of examples.
+    /// The step for one of the batches and a number of examples on all ranks together.
     graphs: HashMap<(usize, usize), Graph>,
     eager: bool,
     rng: fastrand::Rng,
@@ -56,6 +59,7 @@ impl Trainer {
     /// Learns from each example once, in a new random order. The last batch may be short. `report`
     /// is called every few steps and after the last. A loss that is no longer finite is an error.
     pub fn epoch(&mut self, examples: &[Example], mut report: impl FnMut(Progress)) -> Result<()> {
+        self.check_ranks_agree(examples.len())?;
         let mut shuffled = examples.to_vec();
         self.rng.shuffle(&mut shuffled);
         let mut deliver = |(examples, loss): (usize, Pending<Vec<f32>>)| {
@@ -95,16 +99,39 @@ impl Trainer {
         Ok(right.count() as f64 / examples.len() as f64)
     }
 
+    /// Otherwise they would wait for steps that never come, or skip some examples and repeat others.
+    fn check_ranks_agree(&self, examples: usize) -> Result<()> {
+        let Some(world) = &self.cnn.world else { return Ok(()) };
+        let own = [examples as u64, self.batches[0].capacity() as u64, self.rng.get_seed()];
+        let s = world.device().streams().compute();
+        let mut all = s.alloc(world.size())?;
+        s.all_gather(world, &s.array_from(&[own])?, &mut all)?;
+        let all = s.to_vec(&all)?.wait()?;
+        let Some(rank) = all.iter().position(|one| *one != all[0]) else { return Ok(()) };
+        let describe = |rank: usize| {
+            format!("rank {rank} has {} examples in batches of {}", all[rank][0], all[rank][1])
+        };
+        Err(Error::other(if all[rank][..2] == all[0][..2] {
+            format!("ranks 0 and {rank} have different seeds")
+        } else {
+            format!("{}, but {}", describe(0), describe(rank))
+        }))
+    }
+
     fn step(&mut self, slot: usize, examples: &[Example]) -> Result<()> {
         let (device, batch) = (self.cnn.device().clone(), &mut self.batches[slot]);
         let compute = device.streams().compute();
-        batch.load(examples)?;
+        let (rank, size) = self.cnn.world.as_ref().map_or((0, 1), |one| (one.rank(), one.size()));
+        let total = examples.len();
+        batch.load(&examples[rank * total / size..(rank + 1) * total / size])?;
         if self.eager {
-            return self.cnn.step(&compute, batch);
+            return self.cnn.step_on_share(&compute, batch, total);
         }
-        let graph = match self.graphs.entry((slot, examples.len())) {
+        let graph = match self.graphs.entry((slot, total)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(device.capture(|s| self.cnn.step(s, batch))?),
+            Entry::Vacant(new) => {
+                new.insert(device.capture(|s| self.cnn.step_on_share(s, batch, total))?)
+            }
         };
         compute.replay(graph)
     }

@@ -1,5 +1,6 @@
 //! These run on the device that `ANABRANCH_DEVICE` names, or else on the CPU.
 
+mod ranks;
 mod reference;
 
 use anabranch::{Config, Device, DeviceSelector, StreamMerge, Tuning};
