@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
-use crate::options::DeviceOptions;
+use crate::options::{self, DeviceOptions};
 
 const BUDGET: Duration = Duration::from_millis(700);
 
@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let device = args.device.open_for_networks()?;
+    let device = options::open_for_networks(args.device.config()?)?;
     let (mut config, name) = (device.config().clone(), device.info().name.clone());
     config.device = device.info().id;
     drop(device);

@@ -15,8 +15,9 @@ use rayon::prelude::*;
 use report::Report;
 use weights::WeightOptions;
 
-use crate::options::DeviceOptions;
+use crate::options::{self, DeviceOptions};
 use crate::photo;
+use crate::profile::ProfileOptions;
 
 const BUNDLED_NAME: &str = "cat.png (bundled)";
 
@@ -40,6 +41,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     options: DeviceOptions,
+    #[command(flatten)]
+    profile: ProfileOptions,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -52,7 +55,7 @@ enum Float {
 type Decoded = (String, Result<Vec<u8>>);
 
 pub fn run(args: Args) -> Result<()> {
-    let device = args.options.open_for_networks()?;
+    let device = options::open_for_networks(args.options.config()?)?;
     let (precision, type_name) = match args.precision {
         Float::F32 => (Precision::F32, "f32"),
         Float::F16 => (Precision::F16, "f16"),
@@ -64,7 +67,8 @@ pub fn run(args: Args) -> Result<()> {
         let (sender, decoded) = mpsc::sync_channel(args.batch);
         scope.spawn(|| decode(&args.images, sender));
         let classifier = Classifier::new(ResNet::new(&device, &weights, precision)?);
-        classify(classifier, decoded.into_iter(), args.batch, &mut report)
+        args.profile
+            .watch(&device, || classify(classifier, decoded.into_iter(), args.batch, &mut report))
     })?;
     let failed = report.finish()?;
     ensure!(failed == 0, "{failed} of {} images not classified", args.images.len().max(1));

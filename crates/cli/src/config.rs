@@ -64,6 +64,7 @@ fn settings(config: &Config) -> Vec<(&'static str, Value)> {
         ("pinned_growth", json!(config.pinned_growth)),
         ("tuning", json!(format!("{:?}", config.tuning).to_lowercase())),
         ("debug_sync", json!(config.debug_sync)),
+        ("hostile_schedule", json!(config.hostile_schedule)),
         ("library_path", config.library_path.iter().map(path).collect()),
         ("cache_dir", config.cache_dir.as_ref().map(path).into()),
     ]

@@ -14,6 +14,7 @@ mod info;
 mod labels;
 mod options;
 mod photo;
+mod profile;
 mod train;
 
 use std::process::ExitCode;

@@ -40,25 +40,6 @@ impl DeviceOptions {
     pub fn open(&self) -> Result<Device> {
         open(self.config()?)
     }
-
-    /// Like [`open`](Self::open), but a GPU must also have NVRTC, cuBLASLt and cuDNN. If `auto`
-    /// ends at the CPU, says why.
-    pub fn open_for_networks(&self) -> Result<Device> {
-        let mut config = self.config()?;
-        let device = open(config.clone())?;
-        let lack = device.is_gpu().then(|| missing_library(&config)).flatten();
-        let Some(lack) = lack else {
-            if let Some(reason) = device.fallback_reason() {
-                note!("note: using the CPU, since no GPU works: {reason}");
-            }
-            return Ok(device);
-        };
-        ensure!(config.device == DeviceSelector::Auto, "{device} needs {lack}");
-        note!("note: using the CPU, since {device} needs {lack}");
-        drop(device);
-        config.device = DeviceSelector::Cpu;
-        open(config)
-    }
 }
 
 pub fn from_env() -> Result<Config> {
@@ -67,6 +48,23 @@ pub fn from_env() -> Result<Config> {
 
 pub fn open(config: Config) -> Result<Device> {
     Device::open(config).map_err(plain)
+}
+
+/// Like [`open`], but a GPU must also have NVRTC, cuBLASLt and cuDNN. If `auto` ends at the CPU,
+/// says why.
+pub fn open_for_networks(mut config: Config) -> Result<Device> {
+    let device = open(config.clone())?;
+    let Some(lack) = device.is_gpu().then(|| missing_library(&config)).flatten() else {
+        if let Some(reason) = device.fallback_reason() {
+            note!("note: using the CPU, since no GPU works: {reason}");
+        }
+        return Ok(device);
+    };
+    ensure!(config.device == DeviceSelector::Auto, "{device} needs {lack}");
+    note!("note: using the CPU, since {device} needs {lack}");
+    drop(device);
+    config.device = DeviceSelector::Cpu;
+    open(config)
 }
 
 /// Returns the fields that are set but not used.
@@ -78,6 +76,9 @@ pub fn apply_file(
     let encoding = Encoding::from_path(path)?;
     let name = || path.display().to_string();
     let file = File::open(path).with_context(name)?;
+    if file.metadata().is_ok_and(|file| file.is_file() && file.len() == 0) {
+        note!("warning: {} is empty", name());
+    }
     match tensorflow::apply(config, file, message.unwrap_or(MessageType::ConfigProto), encoding) {
         Err(error @ tensorflow::Error::Malformed { .. }) if message.is_none() => {
             anyhow::bail!("{}: {error} (`--message` chooses another type)", name())

@@ -19,6 +19,7 @@ use serde_json::json;
 
 use crate::dataset::{self, Dataset};
 use crate::options::{self, DeviceOptions};
+use crate::profile::ProfileOptions;
 
 /// Train a small convolutional network on Fashion-MNIST, or on data in the same format
 #[derive(clap::Args)]
@@ -54,6 +55,8 @@ pub struct Args {
     device: DeviceOptions,
     #[command(flatten)]
     ranks: RankOptions,
+    #[command(flatten)]
+    profile: ProfileOptions,
 }
 
 fn batch_size() -> RangedU64ValueParser<usize> {
@@ -71,7 +74,7 @@ pub fn run(args: Args) -> Result<()> {
         config.tuning = Tuning::Deterministic;
     }
     let dataset = dataset::load(args.data.as_deref())?;
-    let device = options::open(config)?;
+    let device = options::open_for_networks(config)?;
 
     let weights = CnnWeights::random(args.seed);
     let (cnn, saves) = match args.ranks.join(&device, &place)? {
@@ -86,7 +89,8 @@ pub fn run(args: Args) -> Result<()> {
         Trainer::new(cnn.tf32(!args.no_tf32), args.batch, args.seed)?.eager(args.eager);
 
     let result = if place.rank == 0 {
-        Some(lead(&mut trainer, &dataset, args.epochs, place.size)?)
+        let work = || lead(&mut trainer, &dataset, args.epochs, place.size);
+        Some(args.profile.watch(&device, work)?)
     } else {
         let examples = dataset.train.examples();
         (0..args.epochs).try_for_each(|_| trainer.epoch(&examples, |_| ())).map_err(explain)?;

@@ -145,7 +145,7 @@ impl<W: Write> Trace<W> {
             };
             let (name, reason) = match cause {
                 Some((rule, array)) => (Text(array), reason(*rule)),
-                None => (Text(EXPLICIT), EXPLICIT),
+                None => (Text(EXPLICIT), "explicit"),
             };
             self.id += 1;
             let arrow = format!(r#""id":{},"cat":"wait","name":{name}"#, self.id);

@@ -143,7 +143,7 @@ fn each_wait_is_an_arrow_with_its_array() {
         "a/add_scalar -> c/copy: x, read after write",
         "a/fill -> b/copy: x, read after write",
         "b/copy -> a/add_scalar: x, write after read",
-        "b/zero -> auxiliary/aux: a fork, join or event, a fork, join or event",
+        "b/zero -> auxiliary/aux: a fork, join or event, explicit",
     ];
     assert_eq!(arrows, expected);
 }

@@ -9,6 +9,7 @@ mod check;
 mod classify;
 mod config;
 mod info;
+mod profile;
 mod train;
 
 use std::ffi::OsStr;

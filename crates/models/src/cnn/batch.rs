@@ -32,7 +32,7 @@ impl Batch {
             )));
         }
         let bytes = capacity * (PIXELS + 1);
-        let resident = device.streams().upload().alloc(bytes)?;
+        let resident = device.streams().upload().alloc(bytes)?.named("batch");
         Ok(Self { staged: device.pinned(bytes)?, resident, len: 0 })
     }
 

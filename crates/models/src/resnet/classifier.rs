@@ -52,7 +52,7 @@ impl Classifier {
                     let (pixels, mut logits) =
                         (stream.alloc(pixels.len())?, stream.alloc(batch * ResNet::CLASSES)?);
                     self.network.forward(stream, &pixels, &mut logits)?;
-                    Ok(Ends { pixels, logits })
+                    Ok(Ends { pixels: pixels.named("pixels"), logits: logits.named("logits") })
                 },
             )?),
         };
