@@ -130,3 +130,54 @@ fn auxiliary_work_that_was_never_joined_is_replayed() -> Result<()> {
     assert_eq!(read(&stream, &x), [9; 4]);
     Ok(())
 }
+
+#[test]
+fn every_call_that_would_wait_in_a_capture_is_refused_by_name() -> Result<()> {
+    let device = device();
+    let [stream] = streams(&device);
+    let (mut x, mut host) = (stream.zeros::<i32>(2)?, device.pinned::<i32>(2)?);
+    let event = stream.record_event()?;
+    let graph = device.capture(|s| {
+        s.add_scalar(&mut x, 1)?;
+        s.copy(&x, &mut host)?;
+        for (name, result) in [
+            ("download", s.download(&x, &mut [0; 2])),
+            ("download_vec", s.download_vec(&x, &mut Vec::new())),
+            ("min", s.min(&x).map(drop)),
+            ("compare", s.compare(&x, &[0; 2]).map(drop)),
+            ("synchronize", stream.synchronize()),
+            ("is_idle", s.is_idle().map(drop)),
+            ("record_event", s.record_event().map(drop)),
+            ("wait_event", s.wait_event(&event)),
+            ("stall", s.stall().map(drop)),
+            ("ready", x.ready().wait()),
+            ("Event::wait", event.wait()),
+            ("Device::synchronize", device.synchronize()),
+            ("PinnedArray::read", host.read().map(drop)),
+            ("capture", device.capture(|_| Ok(())).map(drop)),
+        ] {
+            let error = result.expect_err(name);
+            assert_eq!((error.operation(), error.kind()), (name, &ErrorKind::IllegalInCapture));
+        }
+        Ok(())
+    })?;
+    stream.replay(&graph)?;
+    assert_eq!(*host.read()?, [1; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_captures_stream_records_from_any_thread_until_the_end() -> Result<()> {
+    let device = device();
+    let mut x = device.streams().compute().zeros::<i32>(2)?;
+    let graph = device.capture(|s| {
+        std::thread::scope(|scope| scope.spawn(|| s.add_scalar(&mut x, 1)).join().unwrap())?;
+        Ok(s.clone())
+    })?;
+    let escaped = graph.output();
+    escaped.add_scalar(&mut x, 10)?;
+    assert_eq!(read(escaped, &x), [10; 2]);
+    escaped.replay(&graph)?;
+    assert_eq!(read(escaped, &x), [11; 2]);
+    Ok(())
+}

@@ -1,7 +1,5 @@
 //! Kaldi's vectors, against files that Kaldi wrote or judged, and against arbitrary input.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::fmt::Debug;
 use std::io::{self, Read};
 
@@ -11,28 +9,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
 
+use crate::common::heap::LARGEST_ALLOCATION;
 use crate::golden::{self, hex};
-
-thread_local!(static LARGEST_ALLOCATION: Cell<usize> = const { Cell::new(0) });
-
-struct Watched;
-
-// SAFETY: every request goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST_ALLOCATION.set(LARGEST_ALLOCATION.get().max(layout.size()));
-        // SAFETY: the caller's promise about `layout` is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `pointer` came from `alloc` above, with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Watched = Watched;
 
 /// Gives at most `step` bytes a call, and is interrupted before each.
 struct Trickle<'a> {

@@ -3,18 +3,35 @@
 //!
 //! Ignored tests say in their names what they need: `gpu_only`, `large_memory` or `soak`.
 
+mod arrays;
+mod auxiliary;
 mod capture;
 mod collectives;
 mod common;
 mod conv;
+mod copies;
+mod current;
+mod devices;
+mod dropping;
+mod faults;
+mod flatness;
+mod futures;
 mod golden;
+mod graphs;
+mod handles;
+mod host_functions;
 mod kaldi;
+mod kernels;
 mod matmul;
 mod memory;
 mod memory_report;
+mod numbers;
 mod ordering;
 mod pinned;
 mod profile;
+mod random;
 mod sizes;
+mod streams;
 #[cfg(feature = "tensorflow")]
 mod tensorflow;
+mod threads;

@@ -2,7 +2,7 @@
 
 use anabranch::{Device, ErrorKind, MemoryLimit, Resize, Result};
 
-use crate::common::{Kernels, MIB, device_with, read, stall, streams};
+use crate::common::{Kernels, MIB, device, device_with, fails, read, stall, streams};
 
 fn limited(bytes: usize) -> Device {
     device_with(|config| config.memory_limit = MemoryLimit::Bytes(bytes))
@@ -76,5 +76,92 @@ fn memory_with_pending_work_is_not_out_and_running_out_is_survived() -> Result<(
     assert_eq!(cached, device.memory().cached());
     assert_eq!(read(&b, &b.full(3, 7)?), [7; 3]);
     assert_eq!(b.min(&second.slice(..MIB)?)?.wait()?, Some(2));
+    Ok(())
+}
+
+#[test]
+fn a_stream_reuses_its_own_blocks_with_no_wait_and_no_driver_call() -> Result<()> {
+    let device = device();
+    let [stream] = streams(&device);
+    drop(stream.alloc::<u8>(3 * MIB)?);
+    let stalled = stall(&stream);
+    let before = device.counters();
+    for i in 0..100 {
+        drop((stream.full(3 * MIB - i, 1u8)?, stream.full(1000 + 300 * i, 1u8)?));
+    }
+    let after = device.counters();
+    stalled.open();
+    assert_eq!(after.driver_allocations, before.driver_allocations);
+    assert_eq!([after.waits, after.host_waits, after.event_records], [0; 3]);
+    Ok(())
+}
+
+#[test]
+fn blocks_split_and_coalesce() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    drop(stream.alloc::<u8>(32 * MIB)?);
+    let grown = device.memory();
+    let mut parts: Vec<_> = (0..8).map(|i| stream.full(MIB, i)).collect::<Result<_>>()?;
+    for (i, part) in (0..).zip(&parts) {
+        assert_eq!([stream.min(part)?.wait()?, stream.max(part)?.wait()?], [Some(i); 2]);
+    }
+    parts.swap(1, 6);
+    drop(parts);
+    let _whole = stream.alloc::<u8>(32 * MIB)?;
+    // The results of `min` and `max` took one page of small blocks.
+    assert_eq!(device.memory().peak_reserved, grown.reserved + 2 * MIB);
+    Ok(())
+}
+
+#[test]
+fn statistics_follow_allocation_and_trim() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    let (kept, dropped) = (stream.full(1000, 5u8)?, stream.zeros::<u8>(10 * MIB)?);
+    drop(dropped);
+    let stats = device.memory();
+    assert_eq!([stats.live, stats.peak_live], [1024, 10 * MIB + 1024]);
+    assert_eq!([stats.reserved, stats.cached()], [12 * MIB, 12 * MIB - 1024]);
+    device.synchronize()?;
+    assert_eq!(device.trim()?, 10 * MIB);
+    device.reset_peaks();
+    assert_eq!([device.memory().peak_live, device.memory().peak_reserved], [1024, 2 * MIB]);
+    assert_eq!(read(&stream, &kept), [5; 1000]);
+    Ok(())
+}
+
+#[test]
+fn trim_keeps_memory_with_unfinished_work() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    let mut x = stream.alloc::<u8>(4 * MIB)?;
+    let stalled = stall(&stream);
+    stream.fill(&mut x, 1)?;
+    drop(x);
+    assert_eq!(device.trim()?, 0);
+    stalled.open();
+    device.synchronize()?;
+    assert_eq!((device.trim()?, device.memory().reserved), (4 * MIB, 0));
+    Ok(())
+}
+
+#[test]
+fn limits_are_bytes_a_share_or_what_is_free() -> Result<()> {
+    let total = device().info().memory;
+    let limit = |limit| device_with(|config| config.memory_limit = limit).memory().limit;
+    assert_eq!(limit(MemoryLimit::Unlimited), total);
+    assert_eq!(limit(MemoryLimit::Fraction(0.25)), total / 4);
+    assert!(limit(MemoryLimit::FreeLess(total / 2)) <= total / 2);
+
+    let device = device_with(|config| {
+        (config.memory_limit, config.memory_growth) = (MemoryLimit::Bytes(16 * MIB), false);
+    });
+    assert_eq!(device.memory().reserved, 16 * MIB);
+    let stream = device.streams().compute();
+    let all = stream.zeros::<u8>(16 * MIB)?;
+    fails(stream.alloc::<u8>(1), "out of device memory: 1 bytes requested, 16777216 live");
+    drop(all);
+    assert_eq!(read(&stream, &stream.full(1, 3u8)?), [3]);
     Ok(())
 }

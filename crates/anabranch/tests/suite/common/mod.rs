@@ -3,6 +3,7 @@
 #![allow(dead_code)]
 
 mod child;
+pub mod heap;
 mod kernels;
 pub mod reals;
 mod stall;
@@ -12,8 +13,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 
-use anabranch::{AsView, Config, Device, DeviceSelector, Pod, Stream, Tuning};
-#[allow(unused_imports)]
+use anabranch::{AsView, Config, Device, DeviceSelector, Error, Pod, Result, Stream, Tuning};
 pub use child::{child, in_child, is_child};
 pub use kernels::Kernels;
 pub use stall::{let_others_run, stall};
@@ -63,6 +63,14 @@ pub fn streams<const N: usize>(device: &Device) -> [Stream; N] {
 #[track_caller]
 pub fn read<T: Pod>(stream: &Stream, array: &impl AsView<T>) -> Vec<T> {
     stream.to_vec(array).unwrap().wait().unwrap()
+}
+
+/// Checks that a call failed with a message that has this text.
+#[track_caller]
+pub fn fails<T>(result: Result<T>, text: &str) -> Error {
+    let Err(error) = result else { panic!("no error, where one was to say {text:?}") };
+    assert!(error.to_string().contains(text), "{text:?} is not in: {error}");
+    error
 }
 
 /// Runs a future on this thread, and polls it only when it is woken.

@@ -1,0 +1,117 @@
+//! Large copies through pinned slots, and copies between devices.
+
+use anabranch::{Device, DeviceSelector, Result, StreamMerge};
+
+use crate::common::{MIB, device, device_with, fails, let_others_run, read, stall, streams};
+
+fn pattern(len: usize) -> Vec<u32> {
+    (0..len as u32).map(|at| at.wrapping_mul(2_654_435_761)).collect()
+}
+
+#[test]
+fn large_slices_are_staged_in_little_pinned_memory() -> Result<()> {
+    for (threads, pinned_limit) in [(1, None), (4, None), (4, Some(2 * MIB))] {
+        let device =
+            device_with(|config| (config.threads, config.pinned_limit) = (threads, pinned_limit));
+        let group = device.streams();
+        for len in [MIB, MIB + 1, 6 * MIB + 12_345] {
+            let (values, mut x) = (pattern(len), group.compute().zeros(len + 2)?);
+            group.upload().upload(&values, &mut x.slice_mut(1..=len)?)?;
+            let mut back = vec![7; len + 2];
+            group.download().download(&x, &mut back)?;
+            assert!(back[1..=len] == values && back[0] == 0 && back[len + 1] == 0);
+        }
+        assert!(device.pinned_memory().peak_live <= 8 * MIB);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_large_copy_is_ordered_like_any_other() -> Result<()> {
+    let device = device_with(|config| config.threads = 3);
+    device.reserve_pinned(16 * MIB)?;
+    let ([a, b], len) = (streams(&device), 3 * MIB);
+    let (mut x, mut earlier) = (a.full(len, 1)?, a.zeros(len)?);
+    let mut values = pattern(len);
+    let stalled = stall(&a);
+    a.copy(&x, &mut earlier)?;
+    stalled.open_soon();
+    b.upload(&values, &mut x)?;
+    values.fill(0);
+
+    let stalled = stall(&a);
+    a.add_scalar(&mut x, 1)?;
+    stalled.open_soon();
+    b.download(&x, &mut values)?;
+    assert!(values.into_iter().eq(pattern(len).into_iter().map(|value| value.wrapping_add(1))));
+    assert_eq!([a.min(&earlier)?.wait()?, a.max(&earlier)?.wait()?], [Some(1); 2]);
+    Ok(())
+}
+
+/// Each ordered pair of two openings of the device under test, and of it and the CPU.
+fn pairs() -> Vec<[Device; 2]> {
+    let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);
+    let merged = device_with(|config| config.merge = StreamMerge::ALL);
+    vec![[device(), merged], [device(), cpu()], [cpu(), device()]]
+}
+
+#[test]
+fn a_copy_between_devices_follows_and_precedes_work_on_both() -> Result<()> {
+    for [here, there] in pairs() {
+        let ([a], [b]) = (streams(&here), streams(&there));
+        // Either end may issue the copy, and either may be the slow one.
+        for (issuer, slow) in [(&here, &a), (&here, &b), (&there, &a), (&there, &b)] {
+            let (mut x, mut y, mut old) = (a.zeros::<i32>(100)?, b.full(100, 2)?, b.zeros(100)?);
+            let stalled = stall(slow);
+            a.fill(&mut x, 5)?;
+            b.copy(&y, &mut old)?;
+            issuer.streams().device_to_device(0).copy(&x, &mut y)?;
+            a.fill(&mut x, 9)?;
+            b.add_scalar(&mut y, 1)?;
+            let_others_run();
+            stalled.open();
+            let found = [read(&a, &x), read(&b, &y), read(&b, &old)];
+            assert_eq!(found, [9, 6, 2].map(|n| [n; 100]), "{here} to {there}, {slow:?} stalled");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn pinned_arrays_and_views_cross_between_devices() -> Result<()> {
+    for [here, there] in pairs() {
+        let (a, b) = (here.streams().compute(), there.streams().compute());
+        let (host, mut landing) = (here.pinned_from(&[1, 2, 3, 4])?, there.pinned(2)?);
+        let y = b.duplicate(&host.slice(1..)?)?;
+        let x = a.duplicate(&y)?;
+        a.copy(&x.slice(1..)?, &mut landing)?;
+        assert_eq!((x.device(), y.device()), (&here, &there));
+        drop((host, x, y, a, here));
+        assert_eq!(*landing.read()?, [3, 4]);
+    }
+    Ok(())
+}
+
+#[test]
+fn events_cross_between_devices() -> Result<()> {
+    for [here, there] in pairs() {
+        let ([a], [b, c]) = (streams(&here), streams(&there));
+        let stalled = stall(&a);
+        b.wait_event(&a.record_event()?)?;
+        c.wait_for(&a)?;
+        let_others_run();
+        assert!(!b.is_idle()? && !c.is_idle()?, "{here} to {there}");
+        stalled.open();
+        there.synchronize()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_copy_needs_one_end_on_its_device_and_no_capture() -> Result<()> {
+    let [a, b, c] = [(); 3].map(|()| device().streams().compute());
+    let (x, mut y) = (a.zeros::<i32>(1)?, b.zeros(1)?);
+    fails(c.copy(&x, &mut y), "belongs to");
+    fails(a.device().capture(|s| s.copy(&x, &mut y)), "cannot be done in a capture");
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Everything may be dropped in any order, on any thread, with work pending.
+
+use std::cell::RefCell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use anabranch::{Device, Matmul, Result};
+
+use crate::common::{Kernels, child, device, is_child};
+
+type Things = Vec<Box<dyn Send>>;
+
+/// One of everything, in the order that `seed` gives, behind work that is still running.
+fn everything(device: Device, seed: u32) -> Result<Things> {
+    let (kernels, s, pool) = (Kernels::load(&device), device.new_stream()?, device.graph_pool());
+    let (x, mut y, mut host) = (s.full(4, 1)?, s.zeros(4)?, device.pinned(4)?);
+    let options = anabranch::CaptureOptions::new().pool(&pool);
+    let graph = device.capture_with(options, |s| kernels.plus(s, &s.duplicate(&x)?, &mut y, 1))?;
+    let (aux, mut product) = (s.aux()?, s.zeros::<f32>(4)?);
+    aux.matmul(&Matmul::new(2, 2, 2), &s.zeros(4)?, &s.zeros(4)?, &mut product)?;
+    s.host_function("linger", &mut host, |_| std::thread::sleep(Duration::from_millis(5)))?;
+    s.replay(&graph)?;
+    aux.copy(&y, &mut host)?;
+    let (event, pending) = (s.record_event()?, aux.to_vec(&y)?);
+    let table = s.pointer_table([product.view_mut()])?;
+    macro_rules! boxed {
+        ($($thing:ident)*) => { vec![$((stringify!($thing), Box::new($thing) as Box<dyn Send>)),*] };
+    }
+    let mut things = boxed!(device kernels s pool x y host graph aux product event pending table);
+    things.sort_by_key(|(name, _)| {
+        let mut hasher = DefaultHasher::new();
+        (seed, name).hash(&mut hasher);
+        hasher.finish()
+    });
+    Ok(things.into_iter().map(|(_, thing)| thing).collect())
+}
+
+thread_local!(static UNTIL_EXIT: RefCell<Things> = RefCell::default());
+
+struct Farewell;
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        println!("all dropped");
+    }
+}
+
+fn drop_everything_everywhere() -> Result<()> {
+    let places: [fn(Things); 3] = [
+        drop,
+        |things| std::thread::spawn(|| drop(things)).join().unwrap(),
+        |things| std::thread::spawn(|| UNTIL_EXIT.set(things)).join().unwrap(),
+    ];
+    let kept = device();
+    let rounds = if kept.is_gpu() { 6 } else { 45 };
+    for (seed, place) in (0..rounds).zip(places.iter().cycle()) {
+        place(everything(device(), seed)?);
+        place(everything(kept.clone(), seed)?);
+        assert_eq!([kept.memory().live, kept.pinned_memory().live], [0; 2]);
+    }
+    let mut things = everything(kept, rounds)?;
+    things.push(Box::new(Farewell));
+    UNTIL_EXIT.set(things);
+    Ok(())
+}
+
+#[test]
+fn any_order_of_dropping_is_quiet_even_at_exit() {
+    if is_child() {
+        drop_everything_everywhere().unwrap();
+        std::process::exit(0);
+    }
+    let output = child().output().unwrap();
+    assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stderr)), (Some(0), ""));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("all dropped"));
+}

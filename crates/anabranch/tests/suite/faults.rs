@@ -1,0 +1,174 @@
+//! A failing kernel, a panicking host function and a fork are errors, never hangs.
+
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use anabranch::{Array, Device, DeviceSelector, ErrorKind, Grid, Kernel, Out, Result, Stream};
+
+use crate::common::{block_on, device, device_with, fails, in_child, read, stall, streams};
+
+/// A kernel that writes to a wild address on a GPU, and panics on the CPU.
+fn faulty(device: &Device) -> Kernel<(Out<i32>, usize)> {
+    let source = r#"extern "C" __global__ void faulty(int* x, size_t at) { x[at] = 1; }"#;
+    device
+        .kernel::<(Out<i32>, usize)>("faulty")
+        .cuda(source)
+        .cpu(|(x, at)| x[at] = 1)
+        .load()
+        .unwrap()
+}
+
+#[track_caller]
+fn fault(s: &Stream, kernel: &Kernel<(Out<i32>, usize)>, x: &mut Array<i32>) -> Result<()> {
+    // SAFETY: nothing is mapped at that address, so the write ends the context and changes nothing.
+    unsafe { s.launch(kernel, Grid::linear(1, 1), (x, 1 << 44)) }
+}
+
+fn symptom(device: &Device) -> &'static str {
+    if device.is_gpu() {
+        "CUDA_ERROR_ILLEGAL_ADDRESS"
+    } else {
+        "kernel faulty panicked: index out of"
+    }
+}
+
+fn every_waiter_gets_the_error() -> Result<()> {
+    let (device, cpu) = (device(), device_with(|config| config.device = DeviceSelector::Cpu));
+    let (kernel, [a, b]) = (faulty(&device), streams(&device));
+    let (mut x, mut host) = (a.zeros(1)?, device.pinned(1)?);
+    let stalled = stall(&a);
+    fault(&a, &kernel, &mut x)?;
+    b.copy(&x, &mut host)?;
+    b.host_function("never", &host, |_| std::process::abort())?;
+    let elsewhere = cpu.streams().compute().duplicate(&x)?;
+    let (event, awaited_event) = (a.record_event()?, b.record_event()?);
+    let (download, awaited, least, ready) = (b.to_vec(&x)?, b.to_vec(&x)?, a.min(&x)?, x.ready());
+    let (whole, producer, consumer) = (device.clone(), a.clone(), b.clone());
+    let waiters: [Box<dyn FnOnce() -> Result<()> + Send>; 11] = [
+        Box::new(move || whole.synchronize()),
+        Box::new(move || producer.synchronize()),
+        Box::new(move || consumer.synchronize()),
+        Box::new(move || event.wait()),
+        Box::new(move || block_on(awaited_event)),
+        Box::new(move || download.wait().map(drop)),
+        Box::new(move || block_on(awaited).map(drop)),
+        Box::new(move || block_on(least).map(drop)),
+        Box::new(move || block_on(ready)),
+        Box::new(move || host.read().map(drop)),
+        Box::new(move || elsewhere.ready().wait()),
+    ];
+    let outcomes = waiters.map(|wait| {
+        let (sender, outcome) = channel();
+        (std::thread::spawn(move || sender.send(wait())), outcome)
+    });
+    stalled.open_soon();
+    for (index, (thread, outcome)) in outcomes.into_iter().enumerate() {
+        let outcome = outcome.recv_timeout(Duration::from_secs(20));
+        eprintln!("waiter {index}: {outcome:?}");
+        fails(outcome.expect("a waiter hangs"), symptom(&device));
+        thread.join().unwrap().unwrap();
+    }
+    fails(a.fill(&mut x, 1).and_then(|()| a.synchronize()), symptom(&device));
+    Ok(())
+}
+
+#[test]
+fn faults_on_purpose_reach_every_waiter_and_future() {
+    in_child(&[], || every_waiter_gets_the_error().unwrap());
+}
+
+#[test]
+fn faults_on_purpose_are_blamed_on_their_line_with_debug_sync() {
+    in_child(&[("ANABRANCH_DEBUG_SYNC", "1")], || {
+        let device = device();
+        let (kernel, s) = (faulty(&device), device.streams().compute());
+        let (result, line) = (fault(&s, &kernel, &mut s.zeros(1).unwrap()), line!());
+        assert_eq!(fails(result, symptom(&device)).location().line(), line);
+    });
+}
+
+#[test]
+fn a_panicking_cpu_kernel_is_an_error_at_the_next_wait_and_spares_other_devices() -> Result<()> {
+    let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);
+    let bystander = cpu().streams().compute();
+    for captured in [false, true] {
+        let device = cpu();
+        let (kernel, s) = (faulty(&device), device.streams().compute());
+        let mut x = s.zeros(1)?;
+        match captured {
+            true => s.replay(&device.capture(|s| fault(s, &kernel, &mut x))?)?,
+            false => fault(&s, &kernel, &mut x)?,
+        }
+        let error = fails(s.synchronize(), symptom(&device));
+        assert!(matches!(error.kind(), ErrorKind::KernelPanicked { .. }));
+        fails(s.fill(&mut x, 1), symptom(&device));
+    }
+    assert_eq!(read(&bystander, &bystander.full(1, 1)?), [1]);
+    Ok(())
+}
+
+#[test]
+fn a_panicking_host_function_is_an_error_at_the_next_wait() -> Result<()> {
+    let device = device();
+    let [a, b] = streams(&device);
+    let mut host = device.pinned::<i32>(1)?;
+    let stalled = stall(&a);
+    a.host_function("reckless", &mut host, |_| panic!("on purpose"))?;
+    let download = b.to_vec(&host)?;
+    stalled.open();
+    fails(block_on(download), "reckless panicked: on purpose");
+    fails(host.read(), "reckless panicked: on purpose");
+    Ok(())
+}
+
+fn fork_with_work_pending() -> Result<()> {
+    let device = device();
+    let [s] = streams(&device);
+    let (mut x, host) = (s.zeros::<i32>(1)?, device.pinned_from(&[1])?);
+    let graph = device.capture(|s| s.add_scalar(&mut x, 1))?;
+    block_on(s.to_vec(&x)?)?;
+    let gate = s.stall()?;
+    s.replay(&graph)?;
+    let (event, download) = (s.record_event()?, s.to_vec(&x)?);
+    // SAFETY: no other test runs in this process, and the child leaves through `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: this only sets a timer, which ends the child should it hang.
+        unsafe { libc::alarm(20) };
+        let results = [
+            s.fill(&mut x, 5),
+            s.alloc::<u8>(1).map(drop),
+            s.replay(&graph),
+            s.synchronize(),
+            s.aux().map(drop),
+            event.wait(),
+            block_on(download).map(drop),
+            host.read().map(drop),
+            device.new_stream().map(drop),
+            device.trim().map(drop),
+            device.reserve_pinned(8 << 20),
+            device.capture(|_| Ok(())).map(drop),
+            device.cpu_pool().install(|| ()),
+        ];
+        let refused =
+            |result: &Result<()>| result.as_ref().is_err_and(|e| *e.kind() == ErrorKind::Forked);
+        let wrong = results.iter().position(|result| !refused(result));
+        drop((graph, x, host, event, gate, s, device));
+        let own = device_with(|config| config.device = DeviceSelector::Cpu).streams().compute();
+        let works = read(&own, &own.full(1, 3)?) == [3];
+        // SAFETY: this ends the process at once.
+        unsafe { libc::_exit(wrong.map_or(i32::from(!works), |index| 10 + index as i32)) };
+    }
+    let mut status = -1;
+    // SAFETY: the call stores one value.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0, "exit code {}", libc::WEXITSTATUS(status));
+    gate.open();
+    assert_eq!(download.wait()?, [1]);
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
+    in_child(&[], || fork_with_work_pending().unwrap());
+}
