@@ -14,6 +14,8 @@ use crate::sync::{Mutex, MutexGuard};
 
 /// A history with more spans than this sheds its finished stamps when all of it is next read.
 const MANY_SPANS: usize = 8;
+/// One with this many sheds them at any use, and again whenever it has doubled.
+const TOO_MANY_SPANS: usize = 256;
 
 pub(crate) struct Buffer {
     pub device: Device,
@@ -29,6 +31,8 @@ struct State {
     /// until it turns out not to be one of the graph's temporaries.
     block: Option<(usize, usize)>,
     history: History,
+    /// The history's spans when it was last tidied.
+    tidy_spans: usize,
     host_readers: usize,
     host_writer: bool,
     name: Option<Arc<str>>,
@@ -109,6 +113,7 @@ impl Buffer {
         let state = State {
             block,
             history: History::new(bytes, inherited),
+            tidy_spans: 0,
             host_readers: 0,
             host_writer: false,
             name: None,
@@ -167,6 +172,21 @@ impl Buffer {
             self.list(state);
         }
         Ok(state.block.map_or(0, |(address, _)| address))
+    }
+
+    /// Keeps the history in proportion to the unfinished work, however many views there have been.
+    #[cold]
+    fn tidy(&self, State { history, tidy_spans, .. }: &mut State, used_whole: bool) {
+        let timelines = &self.device.0.timelines;
+        let crowded = history.span_count() >= TOO_MANY_SPANS.max(2 * *tidy_spans);
+        if used_whole || crowded {
+            history.forget(|stamp| timelines.is_finished(stamp));
+            // A lone lane has no marks: none tells how far it has come, and none could be waited for.
+            if crowded && !timelines.is_shared() {
+                history.blur();
+            }
+            *tidy_spans = history.span_count();
+        }
     }
 
     /// The unfinished work that a read or write of `range` by the host must wait for.
@@ -265,8 +285,8 @@ impl<'a> Locks<'a> {
             return Err(Box::new(ErrorKind::HostBorrowed));
         }
         let address = buffer.bind(state, user)?;
-        if state.history.span_count() > MANY_SPANS && range.len() == buffer.bytes {
-            state.history.forget(|stamp| buffer.device.0.timelines.is_finished(stamp));
+        if state.history.span_count() > MANY_SPANS {
+            buffer.tidy(state, range.len() == buffer.bytes);
         }
         state.history.conflicts(range.clone(), *write, |rule, stamp| {
             if rule.holds() {

@@ -103,6 +103,18 @@ impl History {
         });
     }
 
+    /// If all the writes are one lane's, tracks the buffer as one range again, with the latest stamps.
+    pub fn blur(&mut self) {
+        let (mut writes, mut reads) = (Stamps::default(), Stamps::default());
+        for span in &self.spans {
+            span.write.into_iter().for_each(|stamp| writes.insert(stamp));
+            reads.merge(&span.reads);
+        }
+        if let (Some(&Span { end, .. }), [] | [_]) = (self.spans.last(), &writes[..]) {
+            self.spans = smallvec![Span { end, write: writes.first().copied(), reads }];
+        }
+    }
+
     /// All the work that the next owner of this memory must follow.
     #[inline]
     pub fn outstanding(&self) -> Stamps {
@@ -210,6 +222,24 @@ mod tests {
                 issued.push((access, stamp, clock));
             }
         }
+    }
+
+    #[test]
+    fn blurring_keeps_every_dependency() {
+        let stamp = |lane, number| Stamp { lane, number };
+        let mut history = History::new(LEN, Stamps::default());
+        history.record(4..5, true, stamp(0, 1));
+        history.record(0..1, true, stamp(0, 2));
+        history.record(7..8, false, stamp(0, 3));
+        history.blur();
+        assert_eq!((history.span_count(), history.outstanding()), (1, stamp(0, 3).into()));
+        let mut before_a_read = Vec::new();
+        history.dependencies(4..5, false, |stamp| before_a_read.push(stamp));
+        assert_eq!(before_a_read, [stamp(0, 2)]);
+
+        history.record(0..1, true, stamp(1, 1));
+        history.blur();
+        assert_eq!(history.span_count(), 2);
     }
 
     #[test]

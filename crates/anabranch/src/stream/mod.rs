@@ -48,7 +48,7 @@ impl Drop for Lease {
 }
 
 impl Device {
-    /// A new stream.
+    /// A new stream. While 32 dropped streams still have work, it comes after that of the oldest.
     #[track_caller]
     pub fn new_stream(&self) -> Result<Stream> {
         Call::run("new_stream", |_| Stream::leased(self, false, None))

@@ -24,6 +24,10 @@ use crate::order::Stamp;
 use crate::profile::Recorder;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
 
+/// With this many spare lanes still busy, a new stream queues behind the oldest. A GPU has no more
+/// hardware queues than this, and a host that runs ahead would otherwise make lanes without end.
+const MOST_BUSY_SPARES: usize = 32;
+
 /// All the lanes of one device.
 pub(crate) struct Timelines {
     lanes: boxcar::Vec<Arc<Lane>>,
@@ -117,13 +121,19 @@ impl Timelines {
         self.lanes.iter().map(|(_, lane)| lane)
     }
 
+    /// Whether more than one lane has had work.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.active.load(Ordering::Relaxed) > 1
+    }
+
     /// Whether the host already knows that the operation has finished.
     #[inline]
     pub fn is_finished(&self, stamp: Stamp) -> bool {
         self.lane(stamp.lane).finished() >= stamp.number
     }
 
-    /// A lane for a new stream. A spare one is taken only if its old work cannot delay the new: that
+    /// A lane for a new stream. A spare one is taken if its old work cannot delay the new: that
     /// work has finished, or `parent`, which the new stream is about to follow, has waited for it.
     pub fn acquire(&self, urgent: bool, parent: Option<&Lane>) -> Outcome<Arc<Lane>> {
         self.check_caller()?;
@@ -138,7 +148,13 @@ impl Timelines {
         let found = find(&|last| {
             self.is_finished(last) || parent.is_some_and(|lane| lane.has_waited_for(last))
         })
-        .or_else(|| find(&|last| self.refresh(last.lane).is_ok() && self.is_finished(last)));
+        .or_else(|| find(&|last| self.refresh(last.lane).is_ok() && self.is_finished(last)))
+        .or_else(|| {
+            find(&|_| {
+                spare.iter().filter(|&&at| self.lane(at).urgent == urgent).count()
+                    >= MOST_BUSY_SPARES
+            })
+        });
         if let Some(at) = found {
             let lane = self.lane(spare.remove(at));
             *lane.name.lock() = name.into();
@@ -167,7 +183,9 @@ impl Timelines {
 
     /// Takes back the lane of a dropped stream. Its numbering goes on, so old stamps stay valid.
     pub fn release(&self, lane: &Lane) {
-        self.spare.lock().push(lane.index);
+        if self.process.check().is_ok() {
+            self.spare.lock().push(lane.index);
+        }
     }
 }
 

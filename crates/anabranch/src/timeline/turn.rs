@@ -126,7 +126,7 @@ impl Turn<'_> {
     /// flag here is harmless: a mark that turns out to be missing is recorded late.
     #[inline]
     pub fn mark_if_shared(&mut self, touches_host: bool) -> Outcome {
-        let shared = self.timelines.active.load(Ordering::Relaxed) > 1
+        let shared = self.timelines.is_shared()
             || (touches_host && self.lane.host_overlaps.load(Ordering::Relaxed));
         if shared { self.mark().map(drop) } else { Ok(()) }
     }

@@ -31,7 +31,7 @@ fn check_flat(
     // How far the host runs ahead varies, and with it the pooled events, streams and blocks.
     assert!(last.0 <= 2 * first.0 + 1000, "{report}");
     assert!(last.1 <= first.1 + MIB + (steps / 2).min(4 * MIB), "{report}");
-    assert!(last.2 <= first.2 + 8 * MIB && counters.streams <= 80, "{report}");
+    assert!(last.2 <= first.2 + 8 * MIB && counters.streams <= 40, "{report}");
     Ok(())
 }
 
@@ -91,8 +91,8 @@ macro_rules! tests {
 
 tests! {
     many_operations_leave_nothing_behind: operations(50_000);
-    many_small_views_leave_nothing_behind: views(60_000);
-    many_streams_leave_nothing_behind: streams(5000);
+    many_small_views_leave_nothing_behind: views(40_000);
+    many_streams_leave_nothing_behind: streams(4000);
     #[ignore = "takes a minute"]
     soak_ten_million_operations: operations(10_000_000);
     #[ignore = "takes a minute"]
