@@ -47,6 +47,16 @@ pub(crate) struct Core {
     pub timelines: Arc<Timelines>,
 }
 
+impl Drop for Core {
+    fn drop(&mut self) {
+        // The parent's threads may have held the locks of any of these.
+        if self.timelines.process.check().is_err() {
+            let notifier = std::mem::take(&mut self.notifier);
+            std::mem::forget((notifier, self.timelines.clone(), self.cpu_pool.clone()));
+        }
+    }
+}
+
 /// The lanes of the stream group. A merged one is the compute lane.
 pub(crate) struct Group {
     pub compute: Arc<Lane>,

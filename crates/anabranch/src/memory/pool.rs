@@ -189,6 +189,7 @@ impl Pool {
 
     /// Takes memory from the driver until `bytes` are reserved.
     pub fn reserve(&self, bytes: usize) -> Outcome {
+        self.timelines.check_caller()?;
         let mut state = self.state.lock();
         if bytes > state.stats.limit {
             return Err(self.exhausted(&state, bytes));

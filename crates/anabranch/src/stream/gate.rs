@@ -52,7 +52,10 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        self.store(1);
+        // In a forked child the flag's page is missing, or is the parent's.
+        if self.flag.device.0.timelines.process.check().is_ok() {
+            self.store(1);
+        }
         self.flag.device.0.closed_gates.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -10,6 +10,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::config::{MAX_THREADS, setting};
 use crate::error::{Call, Outcome, Result, system};
+use crate::fork::Process;
 
 thread_local! {
     /// The number of the pool that this thread belongs to, or 0.
@@ -26,6 +27,7 @@ pub struct CpuPool(Arc<Shared>);
 
 struct Shared {
     number: u64,
+    process: Process,
     /// The size, and the threads once started.
     current: Mutex<(usize, Option<Arc<ThreadPool>>)>,
 }
@@ -34,7 +36,11 @@ impl CpuPool {
     pub(crate) fn new(threads: usize) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Shared { number, current: Mutex::new((resolve(threads), None)) }))
+        Self(Arc::new(Shared {
+            number,
+            process: Process::current(),
+            current: Mutex::new((resolve(threads), None)),
+        }))
     }
 
     /// The number of threads.
@@ -62,6 +68,7 @@ impl CpuPool {
     }
 
     pub(super) fn started(&self) -> Outcome<Arc<ThreadPool>> {
+        self.0.process.check()?;
         let (threads, pool) = &mut *self.0.current.lock();
         if let Some(pool) = pool {
             return Ok(pool.clone());
