@@ -51,7 +51,7 @@ pub use collective::{Communicator, CommunicatorBuilder, CommunicatorId};
 pub use config::{Config, DeviceSelector, MemoryLimit, StreamMerge, Tuning};
 pub use device::{Counters, Device, DeviceInfo, LibraryInfo, Probe};
 pub use error::{Error, ErrorKind, Result};
-pub use foreign::{Foreign, Operands};
+pub use foreign::{Foreign, Loan, Operands};
 pub use graph::{CaptureOptions, Graph, GraphPool};
 pub use grid::Grid;
 pub use half::{bf16, f16};

@@ -35,6 +35,17 @@ pub struct Array<T> {
 
 view::owner!(Array);
 
+impl<T> Array<T> {
+    /// `buffer` is in device space, and has the size and alignment of `len` elements.
+    pub(crate) fn of(buffer: Arc<Buffer>, len: usize) -> Self {
+        Self { buffer, len, _elements: PhantomData }
+    }
+
+    pub(crate) fn buffer_mut(&mut self) -> &mut Arc<Buffer> {
+        &mut self.buffer
+    }
+}
+
 impl Stream {
     /// An array whose contents are unspecified, but safe to read. This stream can use it soonest.
     #[track_caller]
@@ -65,7 +76,7 @@ impl Stream {
 }
 
 #[inline]
-fn size_in_bytes<T>(len: usize) -> Outcome<usize> {
+pub(crate) fn size_in_bytes<T>(len: usize) -> Outcome<usize> {
     if align_of::<T>() > ALIGNMENT {
         let reason =
             format!("it needs an alignment of {} bytes, over {ALIGNMENT}", align_of::<T>());

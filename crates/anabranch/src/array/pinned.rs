@@ -71,9 +71,7 @@ impl<T: Pod> PinnedArray<T> {
     /// [`write`](Self::write) does not wait.
     #[track_caller]
     pub fn idle(&self) -> crate::Pending<()> {
-        let stamps = self.buffer.pending(0..self.buffer.bytes, true);
-        let allowed = recording::refuse_if_recorded(&self.buffer);
-        crate::Pending::new(Call::new("idle"), self.device(), stamps, || allowed)
+        crate::Pending::until_free(Call::new("idle"), self.buffer.whole(true))
     }
 
     pub(crate) fn borrow(&self) -> Outcome<HostRef<'_, T>> {

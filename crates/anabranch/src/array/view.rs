@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use crate::device::{Access, Buffer, Device};
 use crate::error::{Call, ErrorKind, Outcome, Result, invalid};
-use crate::stream::{Pending, recording};
+use crate::stream::Pending;
 
 /// A range of an array that operations may read.
 pub struct View<'a, T> {
@@ -78,6 +78,11 @@ impl<'a, T> View<'a, T> {
                     ),
                 ));
             }
+            let (found, needed) = (self.read().alignment(), align_of::<U>());
+            if found < needed {
+                let reason = format!("the memory is aligned to {found} bytes, not {needed}");
+                return Err(invalid("cast", reason));
+            }
             Ok(View::new(self.buffer, start, bytes / size))
         })
     }
@@ -85,9 +90,7 @@ impl<'a, T> View<'a, T> {
     /// Resolves once all the writes issued so far to these elements have finished.
     #[track_caller]
     pub fn ready(self) -> Pending<()> {
-        let stamps = self.buffer.pending(self.read().range, false);
-        let allowed = recording::refuse_if_recorded(self.buffer);
-        Pending::new(Call::new("ready"), self.device(), stamps, || allowed)
+        Pending::until_free(Call::new("ready"), self.read())
     }
 
     pub(crate) fn part(self, range: impl RangeBounds<usize>) -> Outcome<Self> {

@@ -61,6 +61,14 @@ impl Backend {
         })
     }
 
+    /// Makes a GPU's context current until the result is dropped, for code that expects one.
+    pub fn enter(&self) -> impl Sized + use<> {
+        match self {
+            Self::Cpu(_) => None,
+            Self::Cuda(gpu) => gpu.context().enter().ok(),
+        }
+    }
+
     /// Free and total bytes of device memory.
     pub fn memory(&self) -> Outcome<(usize, usize)> {
         match self {

@@ -1,5 +1,6 @@
 //! A block of memory together with its access history.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,10 +8,11 @@ use smallvec::SmallVec;
 
 use super::Device;
 use crate::backend::Space;
-use crate::error::{Call, ErrorKind, Outcome, invalid};
+use crate::error::{Call, Cause, ErrorKind, Outcome, invalid};
 use crate::memory::{ALIGNMENT, Block, User};
 use crate::order::{History, Rule, Stamp, Stamps};
 use crate::sync::{Mutex, MutexGuard};
+use crate::timeline::Lane;
 
 /// A history with more spans than this sheds its finished stamps when all of it is next read.
 const MANY_SPANS: usize = 8;
@@ -23,6 +25,8 @@ pub(crate) struct Buffer {
     pub bytes: usize,
     /// The call that made it.
     origin: Call,
+    /// For memory that is not the pool's, its address modulo [`ALIGNMENT`].
+    foreign: Option<u8>,
     state: Mutex<State>,
 }
 
@@ -34,7 +38,10 @@ struct State {
     /// The history's spans when it was last tidied.
     tidy_spans: usize,
     host_readers: usize,
-    host_writer: bool,
+    /// Whether the host, or for device memory the holder of a loan, may be writing.
+    taken: bool,
+    /// What keeps foreign memory alive.
+    owner: Option<Box<dyn Any + Send>>,
     name: Option<Arc<str>>,
 }
 
@@ -49,7 +56,8 @@ pub(crate) struct Access<'a> {
 impl Access<'_> {
     /// A power of two, up to 256, that divides the address at which the range starts.
     pub fn alignment(&self) -> usize {
-        1 << (self.range.start | ALIGNMENT).trailing_zeros()
+        let start = self.range.start + usize::from(self.buffer.foreign.unwrap_or(0));
+        1 << (start | ALIGNMENT).trailing_zeros()
     }
 }
 
@@ -93,12 +101,12 @@ impl Buffer {
             }
             None => (None, Stamps::default()),
         };
-        Ok(Self::assemble(origin, device, space, bytes, block, inherited))
+        Ok(Arc::new(Self::assemble(origin, device, space, bytes, block, inherited)))
     }
 
     #[track_caller]
     pub fn empty(device: &Device, space: Space) -> Arc<Self> {
-        Self::assemble(Call::new("empty"), device, space, 0, None, Stamps::default())
+        Arc::new(Self::assemble(Call::new("empty"), device, space, 0, None, Stamps::default()))
     }
 
     #[inline]
@@ -109,16 +117,49 @@ impl Buffer {
         bytes: usize,
         block: Option<(usize, usize)>,
         inherited: Stamps,
-    ) -> Arc<Self> {
+    ) -> Self {
         let state = State {
             block,
             history: History::new(bytes, inherited),
             tidy_spans: 0,
             host_readers: 0,
-            host_writer: false,
+            taken: false,
+            owner: None,
             name: None,
         };
-        Arc::new(Self { device: device.clone(), space, bytes, origin, state: Mutex::new(state) })
+        Self {
+            device: device.clone(),
+            space,
+            bytes,
+            origin,
+            foreign: None,
+            state: Mutex::new(state),
+        }
+    }
+
+    /// Memory that `owner` keeps alive, which is dropped once the work on the buffer has finished.
+    pub fn foreign(
+        origin: Call,
+        device: &Device,
+        address: usize,
+        bytes: usize,
+        owner: Box<dyn Any + Send>,
+    ) -> Arc<Self> {
+        let block = (bytes > 0).then_some((address, bytes));
+        let mut buffer =
+            Self::assemble(origin, device, Space::Device, bytes, block, Stamps::default());
+        buffer.foreign = Some(block.map_or(0, |_| (address % ALIGNMENT) as u8));
+        buffer.state.get_mut().owner = Some(owner);
+        Arc::new(buffer)
+    }
+
+    pub fn is_owned_by<O: Any>(&self) -> bool {
+        self.state.lock().owner.as_ref().is_some_and(|owner| owner.is::<O>())
+    }
+
+    /// After this the buffer must not be used.
+    pub fn take_owner(&self) -> Option<Box<dyn Any + Send>> {
+        self.state.lock().owner.take()
     }
 
     pub fn name(&self) -> Option<Arc<str>> {
@@ -136,8 +177,8 @@ impl Buffer {
 
     /// Brings the pool's list of arrays up to date, if it keeps one.
     fn list(&self, state: &State) {
-        if let (Some(ledger), Some((address, _))) =
-            (&self.device.pool(self.space).ledger, state.block)
+        if let (Some(ledger), Some((address, _)), None) =
+            (&self.device.pool(self.space).ledger, state.block, self.foreign)
         {
             ledger.enter(address, self.bytes, self.origin, state.name.clone());
         }
@@ -217,14 +258,40 @@ impl Buffer {
         self.device.0.timelines.health()?;
         // Whatever Rust's rules say cannot be alive now was forgotten, and no longer counts.
         state.host_readers = if write { 0 } else { state.host_readers.saturating_add(1) };
-        state.host_writer = write;
+        state.taken = write;
         Ok(address)
     }
 
     pub fn end_borrow(&self) {
         let mut state = self.state.lock();
         state.host_readers = state.host_readers.saturating_sub(1);
-        state.host_writer = false;
+        state.taken = false;
+    }
+
+    /// Refuses all work until [`take_back`](Self::take_back). Gives the address, and the unfinished
+    /// work that `borrower` must follow.
+    pub fn lend(&self, borrower: &Lane) -> Outcome<(usize, Stamps)> {
+        let mut state = self.state.lock();
+        let address = self.bind(&mut state, User::Stream(borrower))?;
+        if std::mem::replace(&mut state.taken, true) {
+            return Err(self.refusal());
+        }
+        Ok((address, self.pending_in(&state, 0..self.bytes, true)))
+    }
+
+    /// `write` comes after the borrower's work, and after all that it was told to follow.
+    pub fn take_back(&self, write: Option<Stamp>) {
+        let mut state = self.state.lock();
+        write.into_iter().for_each(|stamp| state.history.record(0..self.bytes, true, stamp));
+        state.taken = false;
+    }
+
+    #[cold]
+    fn refusal(&self) -> Cause {
+        Box::new(match self.space {
+            Space::Device => ErrorKind::Lent,
+            Space::Pinned => ErrorKind::HostBorrowed,
+        })
     }
 }
 
@@ -232,7 +299,11 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         let state = self.state.get_mut();
-        if let Some((address, len)) = state.block {
+        if self.foreign.is_some() {
+            if let Some(owner) = state.owner.take() {
+                self.device.retire(state.history.outstanding(), owner);
+            }
+        } else if let Some((address, len)) = state.block {
             let pool = self.device.pool(self.space);
             if let Some(ledger) = &pool.ledger
                 && self.device.0.timelines.process.check().is_ok()
@@ -281,8 +352,8 @@ impl<'a> Locks<'a> {
     ) -> Outcome<usize> {
         let Access { buffer, range, write } = access;
         let state = self.state(buffer);
-        if state.host_writer || (*write && state.host_readers > 0) {
-            return Err(Box::new(ErrorKind::HostBorrowed));
+        if state.taken || (*write && state.host_readers > 0) {
+            return Err(buffer.refusal());
         }
         let address = buffer.bind(state, user)?;
         if state.history.span_count() > MANY_SPANS {

@@ -20,7 +20,7 @@ use crate::stream::recording::Recording;
 pub struct Foreign<'a> {
     stream: &'a Stream,
     queue: &'a Queue,
-    captured: bool,
+    recording: Option<&'a Recording>,
     scratch: &'a RefCell<Vec<Arc<Buffer>>>,
     cublas: Cell<Option<*mut c_void>>,
 }
@@ -36,11 +36,13 @@ impl Foreign<'_> {
     #[track_caller]
     pub fn scratch(&self, bytes: usize) -> Result<*mut c_void> {
         Call::run("Foreign::scratch", |call| {
-            self.take(call, bytes).map(std::ptr::with_exposed_provenance_mut)
+            self.take(self.allocate(call, bytes)?).map(std::ptr::with_exposed_provenance_mut)
         })
     }
 
     /// A `cublasHandle_t` on the stream, with a workspace, host pointer mode and default math.
+    ///
+    /// The workspace takes up to 32 MiB. In a capture all calls share one, so they run in order.
     #[track_caller]
     pub fn cublas(&self) -> Result<*mut c_void> {
         Call::run("Foreign::cublas", |call| {
@@ -48,9 +50,10 @@ impl Foreign<'_> {
                 return Ok(handle);
             }
             let queue = self.queue.cuda()?;
-            // SAFETY: the workspace is this operation's, and the handle is lent for no longer.
-            let handle =
-                unsafe { queue.raw_cublas(self.take(call, queue.cublas_workspace_bytes())?)? };
+            let make = || self.allocate(call, queue.cublas_workspace_bytes());
+            let workspace = self.recording.map_or_else(make, |capture| capture.workspace(make))?;
+            // SAFETY: this operation writes the workspace, and the handle is lent for no longer.
+            let handle = unsafe { queue.raw_cublas(self.take(workspace)?)? };
             self.cublas.set(Some(handle));
             Ok(handle)
         })
@@ -75,7 +78,7 @@ impl Foreign<'_> {
         Call::run("Foreign::sum_descriptor", |_| self.queue.cuda()?.raw_sum_descriptor())
     }
 
-    fn take(&self, call: Call, bytes: usize) -> Outcome<usize> {
+    fn allocate(&self, call: Call, bytes: usize) -> Outcome<Arc<Buffer>> {
         if bytes > isize::MAX as usize {
             return Err(invalid("scratch size", format!("{bytes} bytes overflow")));
         }
@@ -83,16 +86,22 @@ impl Foreign<'_> {
         let Stream { device, lane, .. } = self.stream;
         // On the CPU the caller itself is the first to use the memory.
         let user = if device.is_gpu() { User::Stream(lane) } else { User::Host };
-        let buffer = Buffer::new(call, device, Space::Device, bytes, Some(user))?;
+        Buffer::new(call, device, Space::Device, bytes, Some(user))
+    }
+
+    /// Adds a write of `buffer` to this operation, and gives its address.
+    fn take(&self, buffer: Arc<Buffer>) -> Outcome<usize> {
+        let Stream { device, lane, .. } = self.stream;
         // The operation's waits have been issued, so those for the block's earlier work are added.
-        for &stamp in buffer
-            .pending(0..bytes, true)
-            .iter()
-            .filter(|stamp| !self.captured && stamp.lane != lane.index)
-        {
-            device.0.timelines.export(stamp)?.map_or(Ok(()), |event| self.queue.wait(&event))?;
+        if self.recording.is_none() {
+            let earlier = buffer.pending(0..buffer.bytes, true);
+            for &stamp in earlier.iter().filter(|stamp| stamp.lane != lane.index) {
+                if let Some(event) = device.0.timelines.export(stamp)? {
+                    self.queue.wait(&event)?;
+                }
+            }
         }
-        let address = buffer.address(user);
+        let address = buffer.address(User::Stream(lane));
         self.scratch.borrow_mut().push(buffer);
         address
     }
@@ -120,6 +129,9 @@ impl Stream {
     /// `body` runs at once, on this thread, with a device pointer for each operand. It cannot use any
     /// device through this library. [`Error::other`](crate::Error::other) reports its failures.
     ///
+    /// In a capture `body` runs only that once. Its operands and scratch memory then have places of
+    /// their own for as long as the graph lives, unlike other temporaries.
+    ///
     /// On the CPU the call waits for its turn, and `body` does its work on the spot. That cannot be
     /// captured; a [`host_function`](Self::host_function) can.
     ///
@@ -145,11 +157,10 @@ impl Stream {
                 Queue::Cpu(queue) => queue.synchronize().map(|()| None)?,
                 Queue::Cuda(queue) => Some(queue.enter()?),
             };
-            let captured = recording.is_some();
             let foreign = Foreign {
                 stream: self,
                 queue,
-                captured,
+                recording: recording.as_deref(),
                 scratch: &scratch,
                 cublas: Cell::new(None),
             };

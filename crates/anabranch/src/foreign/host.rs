@@ -31,6 +31,7 @@ impl Stream {
         function: impl for<'s> Fn(O::Slices<'s>) + Send + Sync + 'static,
     ) -> Result<()> {
         Call::run("host_function", |call| {
+            self.device.0.timelines.check_caller()?;
             let mut accesses = Accesses::default();
             let saved = operands.bind(&mut accesses);
             if self.device.is_gpu()

@@ -2,7 +2,11 @@
 
 mod call;
 mod host;
+mod loan;
+mod memory;
 mod operands;
+mod stream;
 
 pub use call::Foreign;
+pub use loan::Loan;
 pub use operands::Operands;

@@ -73,9 +73,14 @@ impl Stream {
         })
     }
 
-    fn mark(&self) -> Outcome<Stamp> {
+    /// A marked stamp after all the work so far, which on a borrowed stream includes other code's.
+    pub(crate) fn mark(&self) -> Outcome<Stamp> {
         self.check_usable()?;
-        self.device.0.timelines.turn(&self.lane).mark()
+        let mut turn = self.device.0.timelines.turn(&self.lane);
+        if self.lane.borrowed {
+            turn.advance();
+        }
+        turn.mark()
     }
 
     pub(super) fn join(&self, call: Call, other: &Stream) -> Outcome {

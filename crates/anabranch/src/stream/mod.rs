@@ -34,7 +34,7 @@ pub struct Stream {
     pub(crate) device: Device,
     pub(crate) lane: Arc<Lane>,
     /// Absent for the streams that live as long as their device.
-    _lease: Option<Arc<Lease>>,
+    _lease: Option<Arc<dyn Send + Sync>>,
     /// Set on the stream that a capture hands to its closure, which records from any thread.
     pub(crate) recording: Option<Arc<recording::Recording>>,
 }
@@ -92,7 +92,12 @@ impl Stream {
     fn leased(device: &Device, urgent: bool, parent: Option<&Lane>) -> Outcome<Self> {
         let lane = device.0.timelines.acquire(urgent, parent)?;
         let lease = Arc::new(Lease(device.clone(), lane.clone()));
-        Ok(Self { _lease: Some(lease), ..Self::permanent(device, &lane) })
+        Ok(Self::holding(device, &lane, lease))
+    }
+
+    /// A stream whose handles share `lease`.
+    pub(crate) fn holding(device: &Device, lane: &Arc<Lane>, lease: Arc<dyn Send + Sync>) -> Self {
+        Self { _lease: Some(lease), ..Self::permanent(device, lane) }
     }
 
     /// The device that this stream runs on.
@@ -105,7 +110,8 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         Call::run("synchronize", |_| {
             self.refuse_in_capture()?;
-            self.device.0.timelines.wait(self.lane.latest())
+            let last = if self.lane.borrowed { self.mark()? } else { self.lane.latest() };
+            self.device.0.timelines.wait(last)
         })
     }
 
@@ -114,6 +120,9 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         Call::run("is_idle", |_| {
             self.refuse_in_capture()?;
+            if self.lane.borrowed {
+                return self.check_usable().and_then(|()| self.lane.queue.is_idle());
+            }
             self.device.0.timelines.poll(self.lane.latest())
         })
     }

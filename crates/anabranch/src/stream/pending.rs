@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::recording;
-use crate::device::Device;
+use crate::device::{Access, Device};
 use crate::error::{Call, Outcome, Result, unsupported};
 use crate::order::Stamps;
 use crate::timeline::WakerSlot;
@@ -67,6 +67,17 @@ impl<R> Pending<R> {
             self.waker = Some(slot);
         }
         Ok(None)
+    }
+}
+
+impl Pending<()> {
+    /// Resolves once the work issued so far that conflicts with `access` has finished.
+    pub(crate) fn until_free(call: Call, Access { buffer, range, write }: Access) -> Self {
+        // Checked first, since the operation that this thread is inside may hold the buffer's lock.
+        let allowed = buffer.device.0.timelines.check_caller();
+        let allowed = allowed.and_then(|()| recording::refuse_if_recorded(buffer));
+        let stamps = if allowed.is_ok() { buffer.pending(range, write) } else { Stamps::default() };
+        Self::new(call, &buffer.device, stamps, || allowed)
     }
 }
 

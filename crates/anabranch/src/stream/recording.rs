@@ -33,6 +33,7 @@ pub(crate) struct Tape {
     /// Each buffer once, so that its reference count tells whether anyone else still has it.
     pub buffers: Vec<Arc<Buffer>>,
     places: HashMap<usize, usize>,
+    workspace: Option<Arc<Buffer>>,
 }
 
 pub(crate) struct Step {
@@ -56,7 +57,8 @@ impl Recording {
             self.device.check_owns("array", &access.buffer.device)?;
         }
         let mut tape = self.tape.lock();
-        let Tape { steps, buffers, places } = tape.as_mut().ok_or(ErrorKind::IllegalInCapture)?;
+        let Tape { steps, buffers, places, .. } =
+            tape.as_mut().ok_or(ErrorKind::IllegalInCapture)?;
         let uses = accesses.iter().map(|Access { buffer, range, write }| {
             let place = places.entry(Arc::as_ptr(buffer).addr()).or_insert_with(|| {
                 buffers.push(Arc::clone(buffer));
@@ -66,6 +68,14 @@ impl Recording {
         });
         steps.push(Step { call, uses: uses.collect(), enqueue });
         Ok(())
+    }
+
+    /// The one cuBLAS workspace of the capture's foreign code, from `make` if there is none yet.
+    pub fn workspace(&self, make: impl FnOnce() -> Outcome<Arc<Buffer>>) -> Outcome<Arc<Buffer>> {
+        let known = self.tape.lock().as_ref().and_then(|tape| tape.workspace.clone());
+        let workspace = known.map_or_else(make, Ok)?;
+        self.tape.lock().iter_mut().for_each(|tape| tape.workspace = Some(workspace.clone()));
+        Ok(workspace)
     }
 
     fn of_this_thread(device: &Device) -> Option<Arc<Self>> {

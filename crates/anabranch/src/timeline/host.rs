@@ -57,7 +57,7 @@ impl Timelines {
         if lane.finished() >= latest {
             return Ok(());
         }
-        if lane.queue.is_idle()? {
+        if !lane.borrowed && lane.queue.is_idle()? {
             self.learn(lane, latest);
             return Ok(());
         }
@@ -98,12 +98,23 @@ impl Timelines {
     }
 }
 
+/// Memory is freed next. Each of the other queues finishes its own work when it is dropped.
+impl Drop for Timelines {
+    fn drop(&mut self) {
+        for lane in self.lanes().filter(|lane| lane.borrowed && self.process.check().is_ok()) {
+            if let Ok(Signal::Mark(_, event)) = lane.signal(lane.latest().number) {
+                let _ = event.synchronize();
+            }
+        }
+    }
+}
+
 impl Lane {
     fn signal(&self, number: u64) -> Outcome<Signal> {
         if self.finished() >= number {
             return Ok(Signal::Finished);
         }
-        if self.marks.lock().covering(number).is_none() {
+        if !self.borrowed && self.marks.lock().covering(number).is_none() {
             let latest = self.latest().number;
             if latest == number {
                 return Ok(Signal::Queue);

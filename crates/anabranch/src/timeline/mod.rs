@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use notifier::{Notifier, WakerSlot};
 
-use crate::backend::{Backend, InsideOperation, Queue};
+use crate::backend::{Backend, InsideOperation, Queue, cuda};
 use crate::error::{Cause, Outcome};
 use crate::fork::Process;
 use crate::order::Stamp;
@@ -51,6 +51,8 @@ pub(crate) struct Lane {
     pub urgent: bool,
     /// For traces. Empty if it has none.
     pub name: parking_lot::Mutex<Cow<'static, str>>,
+    /// Other code also uses the queue, and destroys it. So only marks tell how far this lane has come.
+    pub borrowed: bool,
     turn: Mutex<turn::State>,
     marks: Mutex<marks::Marks>,
     /// The number of the last operation that has been enqueued.
@@ -161,13 +163,37 @@ impl Timelines {
             return Ok(lane.clone());
         }
         drop(spare);
-        let queue = self.backend.queue(urgent)?;
+        Ok(self.add(self.backend.queue(urgent)?, urgent, false, name))
+    }
+
+    /// The lane of another's stream, which is the same for the same handle.
+    ///
+    /// # Safety
+    /// `raw` is a stream of `gpu` whenever an operation is issued there, and until that has a mark.
+    pub unsafe fn borrow(&self, gpu: &cuda::Gpu, raw: *mut std::ffi::c_void) -> Arc<Lane> {
+        let _alone = self.spare.lock();
+        let same = |lane: &&Arc<Lane>| {
+            lane.borrowed && lane.queue.cuda().is_ok_and(|queue| queue.raw_stream() == raw)
+        };
+        self.lanes().find(same).cloned().unwrap_or_else(|| {
+            // SAFETY: the caller's promise, and dropping the timelines waits for the lane's last mark.
+            self.add(
+                Queue::Cuda(unsafe { cuda::Queue::borrow(gpu.context(), raw) }),
+                false,
+                true,
+                "borrowed",
+            )
+        })
+    }
+
+    fn add(&self, queue: Queue, urgent: bool, borrowed: bool, name: &'static str) -> Arc<Lane> {
         let index = self.lanes.push_with(|index| {
             Arc::new(Lane {
                 index: index as u32,
                 queue,
                 urgent,
                 name: parking_lot::Mutex::new(name.into()),
+                borrowed,
                 turn: Mutex::default(),
                 marks: Mutex::default(),
                 issued: AtomicU64::new(0),
@@ -178,7 +204,7 @@ impl Timelines {
                 host_waits: AtomicU64::new(0),
             })
         });
-        Ok(self.lanes[index].clone())
+        self.lanes[index].clone()
     }
 
     /// Takes back the lane of a dropped stream. Its numbering goes on, so old stamps stay valid.

@@ -82,6 +82,7 @@ impl Drop for Notifier {
             return;
         };
         self.0.changed.notify_one();
+        let _current = timelines.backend.enter();
         for (stamps, waiter) in waiting {
             if let Waiter::Retired(_) = waiter {
                 waiter.release(stamps.iter().all(|&stamp| timelines.wait(stamp).is_ok()));
@@ -106,6 +107,8 @@ impl Shared {
                 .map(|(stamps, waiter)| (finished(stamps), waiter))
                 .collect();
             if !due.is_empty() {
+                // A foreign owner's destructor may call the driver.
+                let _current = timelines.backend.enter();
                 MutexGuard::unlocked(&mut state, || {
                     due.into_iter().for_each(|(finished, waiter)| waiter.release(finished))
                 });

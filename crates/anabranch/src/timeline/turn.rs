@@ -127,6 +127,7 @@ impl Turn<'_> {
     #[inline]
     pub fn mark_if_shared(&mut self, touches_host: bool) -> Outcome {
         let shared = self.timelines.is_shared()
+            || self.lane.borrowed
             || (touches_host && self.lane.host_overlaps.load(Ordering::Relaxed));
         if shared { self.mark().map(drop) } else { Ok(()) }
     }

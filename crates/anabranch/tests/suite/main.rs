@@ -15,6 +15,7 @@ mod devices;
 mod dropping;
 mod faults;
 mod flatness;
+mod foreign;
 mod futures;
 mod golden;
 mod graphs;

@@ -118,7 +118,7 @@ impl Context {
 
     /// Makes the context current on this thread, until the result is dropped.
     #[inline]
-    pub(super) fn enter(&self) -> Outcome<Entered> {
+    pub fn enter(&self) -> Outcome<Entered> {
         self.process.check()?;
         // SAFETY: the calls store one handle, and install a context that is never released.
         unsafe {

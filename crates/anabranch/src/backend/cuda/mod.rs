@@ -3,6 +3,7 @@
 mod builtin;
 mod context;
 mod disk_cache;
+mod foreign;
 mod graph;
 mod handles;
 mod host;

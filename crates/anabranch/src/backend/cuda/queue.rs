@@ -18,6 +18,8 @@ use crate::grid::Grid;
 pub(crate) struct Queue {
     pub(super) context: Arc<Context>,
     pub(super) raw: Handle,
+    /// Whether other code made the stream, and will destroy it.
+    borrowed: bool,
     /// This stream's own library handles. The lock also keeps two threads from using one at once.
     pub(super) handles: Mutex<Handles>,
     pub(super) host_functions: Mutex<Vec<Arc<HostFunction>>>,
@@ -32,12 +34,19 @@ impl Queue {
         let raw = Handle::new(|raw| unsafe {
             driver.cuStreamCreateWithPriority(raw, CU_STREAM_NON_BLOCKING, priority)
         })?;
-        Ok(Self {
-            context: context.clone(),
-            raw,
-            handles: Mutex::default(),
-            host_functions: Mutex::default(),
-        })
+        Ok(Self::around(context, raw, false))
+    }
+
+    /// # Safety
+    /// `raw` is a stream of `context` whenever the queue is used. Its work has finished before the
+    /// queue is dropped.
+    pub unsafe fn borrow(context: &Arc<Context>, raw: *mut c_void) -> Self {
+        Self::around(context, Handle(raw), true)
+    }
+
+    fn around(context: &Arc<Context>, raw: Handle, borrowed: bool) -> Self {
+        let (handles, host_functions) = Default::default();
+        Self { context: context.clone(), raw, borrowed, handles, host_functions }
     }
 
     /// Makes the queue's context current, until the result is dropped.
@@ -130,6 +139,10 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         if let Ok(driver) = self.context.enter() {
+            if self.borrowed {
+                *self.handles.get_mut() = Handles::default();
+                return;
+            }
             // SAFETY: the stream is ours alone. Its memory may be freed next, so it must finish; if
             // that fails the context is lost, and runs nothing any more.
             unsafe {

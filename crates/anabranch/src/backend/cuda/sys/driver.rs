@@ -38,6 +38,8 @@ functions! {
 
         fn cuStreamCreateWithPriority(stream: *mut Handle, flags: c_int, priority: c_int);
         fn cuStreamDestroy_v2(stream: Handle);
+        fn cuStreamGetCtx(stream: Handle, context: *mut Handle);
+        fn cuStreamIsCapturing(stream: Handle, status: *mut c_int);
         fn cuStreamQuery(stream: Handle);
         fn cuStreamSynchronize(stream: Handle);
         fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
@@ -62,6 +64,7 @@ functions! {
         fn cuMemMap(address: usize, bytes: usize, offset: usize, memory: u64, flags: u64);
         fn cuMemUnmap(address: usize, bytes: usize);
         fn cuMemSetAccess(address: usize, bytes: usize, access: *const AccessDescription, count: usize);
+        fn cuPointerGetAttributes(count: c_uint, attributes: *mut c_int, values: *mut *mut c_void, address: usize);
         fn cuMemcpyAsync(to: usize, from: usize, bytes: usize, stream: Handle);
 
         fn cuModuleLoadDataEx(module: *mut Handle, image: *const c_void, count: c_uint, options: *mut c_int, values: *mut *mut c_void);
@@ -104,6 +107,7 @@ constants! {
     CU_STREAM_WAIT_VALUE_EQ = 1;
     CU_STREAM_CAPTURE_MODE_RELAXED = 2;
     CU_STREAM_SET_CAPTURE_DEPENDENCIES = 1;
+    CU_STREAM_CAPTURE_STATUS_NONE = 0;
     CU_EVENT_DEFAULT = 0;
     CU_EVENT_DISABLE_TIMING = 2;
     CU_MEMHOSTALLOC_PORTABLE = 1;
@@ -112,6 +116,10 @@ constants! {
     CU_MEM_LOCATION_TYPE_DEVICE = 1;
     CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3;
     CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1;
+    CU_MEMORYTYPE_DEVICE = 2;
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2;
+    CU_POINTER_ATTRIBUTE_IS_MANAGED = 8;
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9;
     CU_JIT_ERROR_LOG_BUFFER = 5;
     CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6;
     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1;
