@@ -1,0 +1,106 @@
+// What the stand-ins for NVIDIA's libraries share: failures on demand, a log, and a ledger of objects.
+//
+// Work runs as late as the driver's rules allow, so a missing wait gives wrong data. Copies and host
+// functions really run; kernels and library routines do nothing. Breaking a rule aborts the process.
+
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+
+typedef struct Object Object;
+
+typedef struct {
+    enum { NOTHING, COPY, WAIT, CALL, GRAPH, HOLD, FAULT } kind;
+    void *to, *from;
+    size_t size;
+} Work;
+
+struct Object {
+    const char *kind;
+    Object *next;
+    int alive;
+    // A stream's or a graph's work, and how much of a stream's has run.
+    Work *work;
+    size_t count, room, done;
+    // The stream of an event or a handle, or the graph that a stream is capturing.
+    Object *link;
+    // Memory's place and size. An event's `size` is its place in its stream.
+    char *address;
+    size_t size;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Object *objects;
+static long calls, failing_call = -1;
+static int failing_status, sticky_status;
+static const char *failed_name = "";
+static char log_text[1 << 16];
+static size_t log_len;
+
+static void require(int holds, const char *function, const char *rule) {
+    if (holds) return;
+    fprintf(stderr, "%s broke the rule %s, after a failure of [%s]\n", function, rule, failed_name);
+    abort();
+}
+#define REQUIRE(rule) require(!!(rule), __func__, #rule)
+
+static int enter(const char *function) {
+    pthread_mutex_lock(&lock);
+    if (!strstr(function, "Query") && log_len + 64 < sizeof log_text)
+        log_len += sprintf(log_text + log_len, "%s ", function);
+    if (calls++ != failing_call) return sticky_status;
+    failed_name = function;
+    return failing_status;
+}
+
+static void leave(int *status) {
+    (void)status;
+    pthread_mutex_unlock(&lock);
+}
+
+// Starts each function that can fail, and holds the lock until it returns.
+#define ENTER \
+    int status __attribute__((cleanup(leave))) = enter(__func__); \
+    if (status) return status
+
+static Object *make(const char *kind) {
+    Object *object = calloc(1, sizeof *object);
+    *object = (Object){.kind = kind, .next = objects, .alive = 1};
+    return objects = object;
+}
+
+// Objects are never freed, so that a use after destruction is noticed.
+#define USE(object, wanted) REQUIRE((object) && (object)->alive && !strcmp((object)->kind, wanted))
+#define CREATE(name, kind) int name(Object **made) { ENTER; *made = make(kind); return 0; }
+#define DESTROY(name, kind) int name(Object *it) { ENTER; USE(it, kind); it->alive = 0; return 0; }
+#define ACCEPT(name, kind) int name(Object *it) { ENTER; USE(it, kind); return 0; }
+
+// Makes the call with this number, counted from now, fail with `status`.
+void mock_fail(long call, int status) {
+    pthread_mutex_lock(&lock);
+    calls = 0, failing_call = call, failing_status = status, failed_name = "";
+    pthread_mutex_unlock(&lock);
+}
+
+// The function that was made to fail, if it has been reached.
+const char *mock_failed(void) { return failed_name; }
+
+// The calls since the last look, apart from queries.
+const char *mock_log(void) {
+    log_text[log_len] = 0, log_len = 0;
+    return log_text;
+}
+
+// The kinds of the objects that are alive. They are then forgotten.
+const char *mock_leaks(void) {
+    static char text[1024];
+    char *end = text;
+    for (*end = 0; objects; objects = objects->next)
+        if (objects->alive && end + 64 < text + sizeof text) end += sprintf(end, "%s ", objects->kind);
+    return text;
+}

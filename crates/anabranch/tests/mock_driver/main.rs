@@ -1,0 +1,9 @@
+//! The real CUDA back end, on stand-ins for NVIDIA's libraries. These tests need a C compiler, and no GPU.
+
+#[allow(unused_imports)]
+#[path = "../suite/common/mod.rs"]
+mod common;
+mod failures;
+mod loading;
+mod mock;
+mod sequences;

@@ -1,0 +1,87 @@
+//! Builds and controls the stand-ins.
+
+use std::ffi::{CStr, c_char, c_int, c_long};
+use std::path::Path;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use anabranch::Result;
+use libloading::Library;
+
+use crate::common::{in_child, is_child};
+
+/// Runs `body` in a process whose libraries are what `install` puts in a folder, and in which, as
+/// with `panic = "abort"`, no panic can be caught.
+pub fn with_folder(install: impl FnOnce(&Path), body: impl FnOnce() -> Result<()>) {
+    let folder = (!is_child()).then(|| tempfile::tempdir().unwrap());
+    let path = folder.as_ref().map_or("", |folder| folder.path().to_str().unwrap());
+    if !is_child() {
+        install(path.as_ref());
+    }
+    let variables =
+        [("ANABRANCH_DEVICE", "cuda"), ("ANABRANCH_LIBRARY_PATH", path), ("LD_LIBRARY_PATH", path)];
+    in_child(&variables, || {
+        std::panic::set_hook(Box::new(|panic| {
+            eprintln!("{panic}");
+            std::process::abort();
+        }));
+        body().unwrap();
+    });
+}
+
+/// Compiles the stand-in for a driver of this CUDA version as `libcuda.so.1`.
+pub fn compile(folder: &Path, version: u32, options: &[&str]) {
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-pthread", &format!("-DVERSION={version}")]).args(options);
+    compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock_driver/driver.c"));
+    assert!(compiler.arg("-o").arg(folder.join("libcuda.so.1")).status().unwrap().success());
+}
+
+/// Offers the compiled stand-in as the other libraries too, under their versioned names alone.
+pub fn link_libraries(folder: &Path, major: u32) {
+    let names = ["nvrtc", "cublas", "cublasLt"].map(|name| format!("lib{name}.so.{major}"));
+    for name in names.iter().map(String::as_str).chain(["libcudnn.so.9"]) {
+        std::os::unix::fs::symlink("libcuda.so.1", folder.join(name)).unwrap();
+    }
+}
+
+/// Runs `body` with a driver of this CUDA version, and all its libraries.
+pub fn with_driver(version: u32, options: &[&str], body: impl FnOnce() -> Result<()>) {
+    let install = |folder: &Path| {
+        compile(folder, version, options);
+        link_libraries(folder, version / 1000);
+    };
+    with_folder(install, body);
+}
+
+// SAFETY: the loader's path leads to the stand-in, which has no initialisers.
+static MOCK: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
+
+/// Makes the call with this number, counted from now, fail with `status`.
+pub fn fail(call: usize, status: c_int) {
+    // SAFETY: this is the function's type.
+    unsafe { MOCK.get::<extern "C" fn(c_long, c_int)>(b"mock_fail").unwrap()(call as _, status) }
+}
+
+fn text(function: &[u8]) -> String {
+    // SAFETY: each of these functions returns a C string.
+    let text = unsafe {
+        CStr::from_ptr(MOCK.get::<extern "C" fn() -> *const c_char>(function).unwrap()())
+    };
+    text.to_str().unwrap().trim().to_owned()
+}
+
+/// The function that was made to fail, or nothing if that call never came.
+pub fn failed() -> String {
+    text(b"mock_failed")
+}
+
+/// The calls since the last look, apart from queries.
+pub fn calls() -> String {
+    text(b"mock_log")
+}
+
+/// The kinds of the objects that are alive. No device may be open.
+pub fn leaks() -> String {
+    text(b"mock_leaks")
+}
