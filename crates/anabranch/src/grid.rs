@@ -76,6 +76,11 @@ impl Grid {
         } else {
             return Ok(());
         };
+        self.refuse(problem)
+    }
+
+    #[cold]
+    fn refuse(&self, problem: &str) -> Outcome {
         Err(invalid("grid", format!("{self:?}: {problem}")))
     }
 }

@@ -212,9 +212,11 @@ impl Device {
     /// Checks that an `object` of `owner` may be used on this device.
     #[inline]
     pub(crate) fn check_owns(&self, object: &'static str, owner: &Device) -> Outcome {
-        if self == owner {
-            return Ok(());
-        }
+        if self == owner { Ok(()) } else { self.disown(object, owner) }
+    }
+
+    #[cold]
+    fn disown(&self, object: &'static str, owner: &Device) -> Outcome {
         let name = |device: &Device| format!("{device} (#{})", device.0.number);
         Err(Box::new(ErrorKind::WrongDevice { object, owner: name(owner), user: name(self) }))
     }

@@ -69,6 +69,7 @@ impl History {
         }
     }
 
+    #[inline(never)]
     fn record_part(&mut self, range: Range<usize>, write: bool, stamp: Stamp) {
         let first = self.split_at(range.start);
         let last = self.split_at(range.end);

@@ -58,6 +58,14 @@ pub(crate) struct Stamps(SmallVec<[Stamp; 2]>);
 impl Stamps {
     #[inline]
     pub fn insert(&mut self, stamp: Stamp) {
+        match &mut self.0[..] {
+            [only] if only.lane == stamp.lane => only.number = only.number.max(stamp.number),
+            [] => self.0.push(stamp),
+            _ => self.insert_among_others(stamp),
+        }
+    }
+
+    fn insert_among_others(&mut self, stamp: Stamp) {
         match self.0.binary_search_by_key(&stamp.lane, |held| held.lane) {
             Ok(at) => self.0[at].number = self.0[at].number.max(stamp.number),
             Err(at) => self.0.insert(at, stamp),
@@ -74,7 +82,9 @@ impl Stamps {
 
     #[inline]
     pub fn clear(&mut self) {
-        self.0.clear();
+        if !self.0.is_empty() {
+            self.0.clear();
+        }
     }
 }
 
@@ -95,7 +105,7 @@ impl From<Stamp> for Stamps {
 
 /// For each lane, the last operation that is known to come first.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Clock(Vec<u64>);
+pub(crate) struct Clock(SmallVec<[u64; 8]>);
 
 impl Clock {
     #[inline]
@@ -103,6 +113,7 @@ impl Clock {
         self.0.get(stamp.lane as usize).is_some_and(|&number| number >= stamp.number)
     }
 
+    #[inline]
     pub fn advance(&mut self, stamp: Stamp) {
         let lane = stamp.lane as usize;
         if self.0.len() <= lane {
@@ -123,7 +134,10 @@ impl Clock {
     /// Becomes a copy of `other` without giving up its storage.
     #[inline]
     pub fn assign(&mut self, other: &Self) {
-        self.0.clone_from(&other.0);
+        if self.0.len() != other.0.len() {
+            self.0.resize(other.0.len(), 0);
+        }
+        self.0.copy_from_slice(&other.0);
     }
 
     /// Grows strictly along every chain of dependencies, so waiting for the heaviest clock first

@@ -1,7 +1,7 @@
 //! What a profile is told about streams and their operations.
 
 use super::Stream;
-use crate::device::{Access, Locks};
+use crate::device::Locks;
 use crate::error::Call;
 use crate::order::Stamp;
 use crate::profile::{Begun, Subject, Wait, shorten};
@@ -27,15 +27,11 @@ impl Stream {
     pub(super) fn observe(
         &self,
         call: Call,
-        accesses: &[Access],
         only_orders: bool,
         producers: &[Stamp],
         locks: &mut Locks,
     ) -> Option<Box<Begun>> {
-        let wait = |&producer: &Stamp| {
-            let cause = accesses.iter().find_map(|access| locks.conflict(access, producer));
-            Wait { producer, cause }
-        };
+        let wait = |&producer: &Stamp| Wait { producer, cause: locks.conflict(producer) };
         let last = self.lane.latest();
         let subject = Subject {
             call,

@@ -140,6 +140,11 @@ impl Stream {
         if self.device.0.captures.load(Ordering::Relaxed) == 0 {
             return None;
         }
+        self.find_recording()
+    }
+
+    #[inline(never)]
+    fn find_recording(&self) -> Option<Arc<Recording>> {
         let own = self.recording.clone().filter(|recording| recording.tape.lock().is_some());
         own.or_else(|| Recording::of_this_thread(&self.device))
     }

@@ -41,25 +41,41 @@ impl Stream {
         after: Option<Stamp>,
         enqueue: impl FnOnce(&Queue, &[usize]) -> Outcome,
     ) -> Outcome<Stamp> {
+        let mut enqueue = Some(enqueue);
+        self.issue_erased(call, accesses, after, &mut |queue, at| {
+            enqueue.take().map_or(Ok(()), |enqueue| enqueue(queue, at))
+        })
+    }
+
+    /// One copy of this serves all operations, which keeps it in the processor's caches.
+    fn issue_erased(
+        &self,
+        call: Call,
+        accesses: &[Access],
+        after: Option<Stamp>,
+        enqueue: &mut dyn FnMut(&Queue, &[usize]) -> Outcome,
+    ) -> Outcome<Stamp> {
         self.check_usable()?;
+        let mut touches_host = false;
         for access in accesses {
             self.device.check_owns("array", &access.buffer.device)?;
+            touches_host |= access.buffer.space == Space::Pinned;
         }
         let timelines = &self.device.0.timelines;
         let mut turn = timelines.turn(&self.lane);
-        let mut locks = Locks::new();
-        locks.acquire(accesses);
+        let mut locks = Locks::new(accesses);
+        locks.acquire();
 
         let mut addresses = SmallVec::<[usize; 16]>::new();
-        for access in accesses {
+        for index in 0..accesses.len() {
             addresses
-                .push(locks.prepare(access, User::Stream(&self.lane), |stamp| turn.follow(stamp))?);
+                .push(locks.prepare(index, User::Stream(&self.lane), |stamp| turn.follow(stamp))?);
         }
         after.into_iter().for_each(|stamp| turn.follow(stamp));
         turn.wait()?;
 
         let timed = match timelines.recorder.is_on() {
-            true => self.observe(call, accesses, after.is_some(), turn.waited(), &mut locks),
+            true => self.observe(call, after.is_some(), turn.waited(), &mut locks),
             false => None,
         };
         // Stamped even if it fails, since a part of it may have been enqueued.
@@ -68,12 +84,10 @@ impl Stream {
             timelines.recorder.end(&self.lane.queue, begun);
         }
         let stamp = turn.advance();
-        accesses.iter().for_each(|access| locks.record(access, stamp));
+        locks.record(stamp);
         enqueued?;
         if !accesses.is_empty() {
-            turn.mark_if_shared(
-                accesses.iter().any(|access| access.buffer.space == Space::Pinned),
-            )?;
+            turn.mark_if_shared(touches_host)?;
         }
         drop(locks);
         drop(turn);

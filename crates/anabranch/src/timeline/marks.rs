@@ -29,7 +29,10 @@ pub(super) struct Marks {
 impl Marks {
     /// The earliest mark at or after operation `number`.
     pub fn covering(&self, number: u64) -> Option<&Mark> {
-        self.live.get(self.live.partition_point(|mark| mark.number < number))
+        match self.live.back() {
+            Some(latest) if latest.number == number => Some(latest),
+            _ => self.live.get(self.live.partition_point(|mark| mark.number < number)),
+        }
     }
 
     /// Marks the last operation that `lane` has enqueued, unless that has been done.
@@ -51,6 +54,7 @@ impl Marks {
         Ok(())
     }
 
+    #[inline(never)]
     fn replenish(&mut self, lane: &Lane) -> Outcome<Mark> {
         if self.live.len() % BATCH == BATCH - 1 {
             let middle = &self.live[self.live.len() / 2];

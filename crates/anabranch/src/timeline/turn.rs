@@ -77,6 +77,7 @@ impl Turn<'_> {
         if self.state.needs.is_empty() { Ok(()) } else { self.wait_for_needs() }
     }
 
+    #[inline(never)]
     fn wait_for_needs(&mut self) -> Outcome {
         let State { clock, needs, ranked, learned, waited, .. } = &mut *self.state;
         ranked.clear();
@@ -133,6 +134,7 @@ impl Turn<'_> {
     }
 
     /// Makes sure that the lane's last operation can be waited for by itself.
+    #[inline]
     pub fn mark(&mut self) -> Outcome<Stamp> {
         let last = self.lane.latest();
         if self.lane.finished() < last.number {

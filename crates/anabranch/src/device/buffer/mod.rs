@@ -1,10 +1,12 @@
 //! A block of memory together with its access history.
 
+mod locks;
+
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+pub(crate) use locks::Locks;
 
 use super::Device;
 use crate::backend::Space;
@@ -203,7 +205,6 @@ impl Buffer {
         self.bind(&mut self.state.lock(), user)
     }
 
-    #[inline]
     fn bind(&self, state: &mut State, user: User) -> Outcome<usize> {
         if state.block.is_none() && self.bytes > 0 {
             let Block { address, len, stamps } =
@@ -312,74 +313,5 @@ impl Drop for Buffer {
             }
             pool.free(Block { address, len, stamps: state.history.outstanding() });
         }
-    }
-}
-
-/// The histories of one operation's buffers, held from its ordering to its stamping. So a stamp is
-/// never seen before its work is enqueued, and conflicting operations from two threads have an order.
-pub(crate) struct Locks<'a>(SmallVec<[(&'a Buffer, MutexGuard<'a, State>); 16]>);
-
-impl<'a> Locks<'a> {
-    #[inline]
-    pub fn new() -> Self {
-        Self(SmallVec::new())
-    }
-
-    #[inline]
-    pub fn acquire(&mut self, accesses: &[Access<'a>]) {
-        let mut buffers: SmallVec<[&Buffer; 16]> =
-            accesses.iter().map(|access| &**access.buffer).collect();
-        buffers.sort_unstable_by_key(|&buffer| std::ptr::from_ref(buffer));
-        buffers.dedup_by_key(|buffer| std::ptr::from_ref(*buffer));
-        self.0.extend(buffers.into_iter().map(|buffer| (buffer, buffer.state.lock())));
-    }
-
-    #[inline]
-    fn state(&mut self, buffer: &Buffer) -> &mut State {
-        let at = self
-            .0
-            .partition_point(|&(held, _)| std::ptr::from_ref(held) < std::ptr::from_ref(buffer));
-        &mut self.0[at].1
-    }
-
-    /// Reports what `access` must follow, and gives the address at which its range starts.
-    #[inline]
-    pub fn prepare(
-        &mut self,
-        access: &Access,
-        user: User,
-        mut follow: impl FnMut(Stamp),
-    ) -> Outcome<usize> {
-        let Access { buffer, range, write } = access;
-        let state = self.state(buffer);
-        if state.taken || (*write && state.host_readers > 0) {
-            return Err(buffer.refusal());
-        }
-        let address = buffer.bind(state, user)?;
-        if state.history.span_count() > MANY_SPANS {
-            buffer.tidy(state, range.len() == buffer.bytes);
-        }
-        state.history.conflicts(range.clone(), *write, |rule, stamp| {
-            if rule.holds() {
-                follow(stamp);
-            }
-        });
-        Ok(address + range.start)
-    }
-
-    /// Why `access` must follow `producer`, if it must, and what to call its array.
-    pub fn conflict(&mut self, access: &Access, producer: Stamp) -> Option<(Rule, String)> {
-        let (state, mut found) = (self.state(access.buffer), None);
-        state.history.conflicts(access.range.clone(), access.write, |rule, stamp| {
-            found = found.or((stamp == producer).then_some(rule));
-        });
-        let Call { name, location } = access.buffer.origin;
-        let unnamed = || format!("array from `{name}` at {location}");
-        Some((found?, state.name.as_deref().map_or_else(unnamed, str::to_owned)))
-    }
-
-    #[inline]
-    pub fn record(&mut self, access: &Access, stamp: Stamp) {
-        self.state(access.buffer).history.record(access.range.clone(), access.write, stamp);
     }
 }
