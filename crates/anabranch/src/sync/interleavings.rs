@@ -1,0 +1,208 @@
+//! Small programs on the real lanes, marks, buffers, pools and CPU queues, under many interleavings
+//! of their threads. The checker also reports a deadlock, and a thread that never ends.
+//!
+//! They use copies and host functions, which a queue's worker runs itself: the checker does not
+//! control the kernels' pool.
+
+use shuttle::scheduler::{PctScheduler, RandomScheduler};
+
+use super::thread;
+use crate::{Array, Config, Device, DeviceSelector, ErrorKind, MemoryLimit, Result, Stream};
+
+const SCHEDULES: usize = 2000;
+const PAGE: usize = 2 << 20;
+
+/// Runs `program` under uniformly random schedules, then under ones that starve threads for long.
+fn explore(limit: usize, program: fn(&Device) -> Result<()>) {
+    let run = move || {
+        let config = Config {
+            device: DeviceSelector::Cpu,
+            memory_limit: MemoryLimit::Bytes(limit),
+            // With this, a graph's nodes run on the worker too.
+            hostile_schedule: Some(0),
+            ..Config::default()
+        };
+        program(&Device::open(config).unwrap()).unwrap();
+    };
+    let mut settings = shuttle::Config::new();
+    settings.stack_size = 1 << 20;
+    shuttle::Runner::new(RandomScheduler::new_from_seed(0, SCHEDULES), settings.clone()).run(run);
+    shuttle::Runner::new(PctScheduler::new_from_seed(0, 4, SCHEDULES), settings).run(run);
+}
+
+fn both<A: Send, B: Send>(
+    first: impl FnOnce() -> Result<A> + Send,
+    second: impl FnOnce() -> Result<B> + Send,
+) -> Result<(A, B)> {
+    thread::scope(|scope| {
+        let second = scope.spawn(second);
+        Ok((first()?, second.join().unwrap()?))
+    })
+}
+
+fn add(stream: &Stream, array: &mut Array<u32>, value: u32) -> Result<()> {
+    stream.host_function("add", array, move |values| values[0] += value)
+}
+
+fn read(stream: &Stream, array: &Array<u32>) -> Result<u32> {
+    Ok(stream.to_vec(&array.slice(..1)?)?.wait()?[0])
+}
+
+#[test]
+fn readers_on_two_threads_come_between_two_writes() {
+    explore(PAGE, |device| {
+        let [a, b, c] = [(); 3].map(|()| device.new_stream().unwrap());
+        let mut x = a.array_from(&[1])?;
+        let (y, z) = both(|| b.duplicate(&x), || c.duplicate(&x))?;
+        add(&a, &mut x, 1)?;
+        assert_eq!([read(&a, &y)?, read(&b, &z)?, read(&c, &x)?], [1, 1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_late_mark_covers_its_operation_while_the_producer_goes_on() {
+    explore(PAGE, |device| {
+        let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
+        let (x, mut y) = (a.array_from(&[1])?, a.array_from(&[2])?);
+        let (_, seen) = both(|| add(&a, &mut y, 1).and(add(&a, &mut y, 1)), || read(&b, &x))?;
+        assert_eq!([seen, read(&b, &y)?], [1, 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn two_threads_share_streams_and_arrays_in_opposite_orders() {
+    explore(PAGE, |device| {
+        let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
+        let (x, y) = (a.array_from(&[1])?, b.array_from(&[10])?);
+        let sum = |first: &Stream, second: &Stream, inputs: (&Array<u32>, &Array<u32>)| {
+            let mut sum = first.alloc(1)?;
+            first.host_function("sum", (inputs, &mut sum), |((p, q), sum)| sum[0] = p[0] + q[0])?;
+            read(second, &sum)
+        };
+        assert_eq!(both(|| sum(&a, &b, (&x, &y)), || sum(&b, &a, (&y, &x)))?, (11, 11));
+        Ok(())
+    });
+}
+
+#[test]
+fn replays_and_eager_work_from_two_threads_lose_no_update() {
+    explore(PAGE, |device| {
+        let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
+        let mut x = a.array_from(&[0])?;
+        // Work that slipped between its nodes would be overwritten.
+        let graph = device.capture(|s| {
+            let mut copy = s.duplicate(&x)?;
+            add(s, &mut copy, 1)?;
+            s.copy(&copy, &mut x)
+        })?;
+        both(|| a.replay(&graph), || add(&b, &mut x, 10).and(b.replay(&graph)))?;
+        assert_eq!(read(&a, &x)?, 12);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_host_borrow_either_follows_a_replay_or_refuses_it() {
+    explore(PAGE, |device| {
+        let stream = device.new_stream()?;
+        let mut host = device.pinned_from(&[0u32])?;
+        let graph = device.capture(|s| s.host_function("set", &mut host, |host| host[0] = 1))?;
+        let look = || {
+            let guard = host.read()?;
+            let before = guard[0];
+            stream.synchronize()?;
+            assert_eq!(*std::hint::black_box(&guard[0]), before);
+            Ok(())
+        };
+        let (replayed, ()) = both(|| Ok(stream.replay(&graph)), look)?;
+        assert!(
+            replayed.as_ref().err().is_none_or(|error| *error.kind() == ErrorKind::HostBorrowed)
+        );
+        assert_eq!(host.read()?[0], u32::from(replayed.is_ok()));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_freed_on_one_thread_is_reused_in_order_on_another() {
+    explore(PAGE, |device| {
+        let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
+        let mut x = a.alloc::<u32>(PAGE / 4)?;
+        a.upload(&[1], &mut x.slice_mut(..1)?)?;
+        let last_use = || {
+            let seen = a.to_vec(&x.slice(..1)?)?;
+            drop(x);
+            seen.wait()
+        };
+        let reuse = || {
+            let mut y = loop {
+                match b.alloc::<u32>(PAGE / 4) {
+                    Ok(y) => break y,
+                    Err(_) => thread::yield_now(),
+                }
+            };
+            b.upload(&[2], &mut y.slice_mut(..1)?)?;
+            read(&b, &y)
+        };
+        assert_eq!(both(last_use, reuse)?, (vec![1], 2));
+        Ok(())
+    });
+}
+
+#[test]
+fn memory_that_another_thread_is_mapping_or_trimming_is_not_out() {
+    explore(PAGE, |device| {
+        let stream = device.streams().compute();
+        let allocate = || stream.alloc::<u8>(1).map(drop);
+        both(allocate, allocate)?;
+        both(allocate, || device.trim()).map(drop)
+    });
+}
+
+#[test]
+fn two_threads_cannot_pass_the_limit_together() {
+    explore(256, |device| {
+        let stream = device.streams().compute();
+        let allocate = || Ok(stream.alloc::<u8>(256).ok());
+        let (first, second) = both(allocate, allocate)?;
+        assert_ne!(first.is_some(), second.is_some());
+        Ok(())
+    });
+}
+
+#[test]
+fn trimming_unmaps_nothing_that_is_in_use() {
+    explore(PAGE, |device| {
+        let stream = device.new_stream()?;
+        let seen = || stream.to_vec(&stream.array_from(&[7])?)?.wait();
+        assert_eq!(both(seen, || device.trim().and(device.trim_pinned()))?.0, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn auxiliary_streams_on_two_threads_recycle_lanes() {
+    explore(PAGE, |device| {
+        let main = device.streams().compute();
+        let work = || {
+            let mut x = main.array_from(&[0])?;
+            (0..2).try_for_each(|_| main.with_aux(|aux| add(aux, &mut x, 1)))?;
+            read(&main, &x)
+        };
+        assert_eq!(both(work, work)?, (2, 2));
+        Ok(())
+    });
+}
+
+#[test]
+fn every_future_is_woken() {
+    explore(PAGE, |device| {
+        let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
+        let x = a.array_from(&[5])?;
+        let fetch = |stream: &Stream| shuttle::future::block_on(stream.to_vec(&x)?);
+        assert_eq!(both(|| fetch(&a), || fetch(&b))?, (vec![5], vec![5]));
+        Ok(())
+    });
+}
