@@ -56,6 +56,7 @@ impl Stream {
         if sender != *self {
             self.device.check_owns("destination", &receiver.device)?;
         }
+        self.check_usable()?;
         sender.refuse_in_capture()?;
         receiver.refuse_in_capture()?;
         // Between a GPU and a CPU device the CPU does the copying, and reaches only pinned memory.

@@ -33,6 +33,7 @@ impl Stream {
         targets: impl IntoIterator<Item = ViewMut<'a, T>>,
     ) -> Result<PointerTable<T>> {
         Call::run("pointer_table", |call| {
+            self.device.0.timelines.check_caller()?;
             let (mut addresses, mut kept, mut lens) = (Vec::new(), Vec::new(), Vec::new());
             for target in targets {
                 let Access { buffer, range, .. } = target.write();

@@ -7,6 +7,8 @@
 mod heap;
 mod ledger;
 mod pool;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use heap::{Block, Heap};
 pub(crate) use ledger::Ledger;

@@ -7,7 +7,7 @@
 //! 4. new memory, after idle pages elsewhere have been given back;
 //! 5. the same, after the host has waited for the work on all cached memory.
 //!
-//! The lock is never held across a wait or a call that maps memory, so freeing never blocks on one.
+//! The state's lock is never held across a wait or a call that maps memory, so freeing never blocks on one.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -68,6 +68,9 @@ pub(crate) struct Pool {
     page: Option<usize>,
     timelines: Arc<Timelines>,
     state: Mutex<State>,
+    /// Held, before `state`, while the driver is asked to give or take memory. That memory is then in
+    /// no heap, and a request that did not wait for it could fail needlessly.
+    resizing: Mutex<()>,
     /// Kept by the buffers, if arrays are tracked.
     pub ledger: Option<Ledger>,
 }
@@ -83,6 +86,11 @@ struct State {
 type Locked<'a> = MutexGuard<'a, State>;
 
 impl State {
+    #[inline]
+    fn admits(&self, len: usize) -> bool {
+        len <= self.stats.limit.saturating_sub(self.stats.live)
+    }
+
     fn heap(&mut self, len: usize) -> &mut Heap {
         &mut self.heaps[usize::from(len >= SMALL)]
     }
@@ -103,6 +111,7 @@ impl Pool {
             page,
             timelines: timelines.clone(),
             state: Mutex::new(State { stats, ..State::default() }),
+            resizing: Mutex::default(),
             ledger: None,
         }
     }
@@ -135,7 +144,7 @@ impl Pool {
         self.timelines.check_caller()?;
         let len = bytes.next_multiple_of(ALIGNMENT);
         let mut state = self.state.lock();
-        if len > state.stats.limit.saturating_sub(state.stats.live) {
+        if !state.admits(len) {
             return Err(self.exhausted(&state, bytes));
         }
         let lane = match user {
@@ -154,7 +163,10 @@ impl Pool {
                 let fit = state.heap(len).best_fit(len, lane);
                 let address =
                     fit.map_or_else(|| self.find(&mut state, len, user), |fit| Ok(Some(fit)))?;
-                let address = address.ok_or_else(|| self.exhausted(&state, bytes))?;
+                // Other threads may have allocated while the search let go of the lock.
+                let address = address
+                    .filter(|_| state.admits(len))
+                    .ok_or_else(|| self.exhausted(&state, bytes))?;
                 state.heap(len).take(address, len)
             }
         };
@@ -190,6 +202,7 @@ impl Pool {
     /// Takes memory from the driver until `bytes` are reserved.
     pub fn reserve(&self, bytes: usize) -> Outcome {
         self.timelines.check_caller()?;
+        let _alone = self.resizing.lock();
         let mut state = self.state.lock();
         if bytes > state.stats.limit {
             return Err(self.exhausted(&state, bytes));
@@ -208,6 +221,7 @@ impl Pool {
     /// Gives all idle cached memory back to the driver, and returns how much that was.
     pub fn trim(&self) -> Outcome<usize> {
         self.timelines.check_caller()?;
+        let _alone = self.resizing.lock();
         let mut state = self.state.lock();
         self.settle(&mut state)?;
         self.release(&mut state, usize::MAX).inspect(|_| self.show(&state))
@@ -236,6 +250,7 @@ impl Pool {
         if let Some(address) = cached.or_else(|| crowded.then(|| heap.oldest_busy(len))?) {
             return Ok(Some(address));
         }
+        let mut alone = MutexGuard::unlocked(state, || self.resizing.lock());
         if let Some(address) =
             self.grow(state, len, &ready)?.or_else(|| state.heap(len).oldest_busy(len))
         {
@@ -247,11 +262,13 @@ impl Pool {
                 let mut work = state.heaps[0].outstanding();
                 work.merge(&state.heaps[1].outstanding());
                 MutexGuard::unlocked(state, || {
-                    work.iter().try_for_each(|&stamp| self.timelines.wait(stamp))
+                    let wait = || work.iter().try_for_each(|&stamp| self.timelines.wait(stamp));
+                    MutexGuard::unlocked(&mut alone, wait)
                 })?;
                 self.settle(state)?;
             }
             loop {
+                state.shelve_recent();
                 if let Some(address) = self.grow(state, len, &|_| true)? {
                     return Ok(Some(address));
                 }

@@ -76,6 +76,8 @@ impl Stream {
         Epilogue { bias, residual, activation }: Epilogue<'a, T>,
         out: ViewMut<'a, T>,
     ) -> Outcome {
+        // Planning takes locks too.
+        self.device.0.timelines.check_caller()?;
         let [a_len, b_len, out_len, bias_len] = work.lens();
         let used = |name, len: usize, view: View<'a, T>| -> Outcome<Access<'a>> {
             self.device.check_owns("array", view.device())?;

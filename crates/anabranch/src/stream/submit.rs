@@ -22,7 +22,8 @@ impl Stream {
     {
         match self.active_recording() {
             Some(recording) => recording.add(call, accesses, std::sync::Arc::new(enqueue)),
-            None => self.issue(call, accesses, None, enqueue).map(drop),
+            // Lent, since it may own users' values, which must not be dropped under the locks.
+            None => self.issue(call, accesses, None, &enqueue).map(drop),
         }
     }
 

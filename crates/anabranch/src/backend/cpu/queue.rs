@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::hostile::{Dice, Hostile};
 use super::{Cpu, slice, slice_mut};
-use crate::backend::contain;
+use crate::backend::{InsideOperation, contain};
 use crate::error::{Outcome, system, unsupported};
 use crate::sync::{Condvar, Mutex, MutexGuard, thread};
 
@@ -209,7 +209,13 @@ impl Shared {
             self.hold_back(&mut state);
             drop(state);
             // A task owns users' values, whose destructors may panic; waiters must not hang then.
-            let run = AssertUnwindSafe(move || self.cpu.health().and_then(|()| task(&self.cpu)));
+            let run = AssertUnwindSafe(move || {
+                let outcome = self.cpu.health().and_then(|()| task(&self.cpu));
+                // Nor may they wait for this queue, which is waiting for them.
+                let _inside = InsideOperation::enter();
+                drop(task);
+                outcome
+            });
             let lost = |_| Err(system("finish a task", "a destructor panicked"));
             if let Err(fault) = catch_unwind(run).unwrap_or_else(lost) {
                 self.cpu.fault.get_or_init(|| fault);

@@ -64,7 +64,7 @@ impl<'a> Locks<'a> {
         mut follow: impl FnMut(Stamp),
     ) -> Outcome<usize> {
         let (Access { buffer, range, write }, state) = self.get(index);
-        if state.taken || (*write && state.host_readers > 0) {
+        if buffer.refuses(*write) {
             return Err(buffer.refusal());
         }
         let address = match state.block {

@@ -5,6 +5,7 @@ mod locks;
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 pub(crate) use locks::Locks;
 
@@ -13,13 +14,15 @@ use crate::backend::Space;
 use crate::error::{Call, Cause, ErrorKind, Outcome, invalid};
 use crate::memory::{ALIGNMENT, Block, User};
 use crate::order::{History, Rule, Stamp, Stamps};
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{AtomicUsize, Mutex, MutexGuard};
 use crate::timeline::Lane;
 
 /// A history with more spans than this sheds its finished stamps when all of it is next read.
 const MANY_SPANS: usize = 8;
 /// One with this many sheds them at any use, and again whenever it has doubled.
 const TOO_MANY_SPANS: usize = 256;
+/// The host, or for device memory the holder of a loan, may be writing.
+const TAKEN: usize = usize::MAX;
 
 pub(crate) struct Buffer {
     pub device: Device,
@@ -29,6 +32,9 @@ pub(crate) struct Buffer {
     origin: Call,
     /// For memory that is not the pool's, its address modulo [`ALIGNMENT`].
     foreign: Option<u8>,
+    /// How many guards the host has for reading, or [`TAKEN`]. It rises only under the lock, but may
+    /// fall without it, so that a guard can be dropped anywhere.
+    guards: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -39,9 +45,6 @@ struct State {
     history: History,
     /// The history's spans when it was last tidied.
     tidy_spans: usize,
-    host_readers: usize,
-    /// Whether the host, or for device memory the holder of a loan, may be writing.
-    taken: bool,
     /// What keeps foreign memory alive.
     owner: Option<Box<dyn Any + Send>>,
     name: Option<Arc<str>>,
@@ -124,8 +127,6 @@ impl Buffer {
             block,
             history: History::new(bytes, inherited),
             tidy_spans: 0,
-            host_readers: 0,
-            taken: false,
             owner: None,
             name: None,
         };
@@ -135,6 +136,7 @@ impl Buffer {
             bytes,
             origin,
             foreign: None,
+            guards: AtomicUsize::new(0),
             state: Mutex::new(state),
         }
     }
@@ -258,15 +260,29 @@ impl Buffer {
         }
         self.device.0.timelines.health()?;
         // Whatever Rust's rules say cannot be alive now was forgotten, and no longer counts.
-        state.host_readers = if write { 0 } else { state.host_readers.saturating_add(1) };
-        state.taken = write;
+        self.count_guards(|guards| match guards {
+            _ if write => TAKEN,
+            TAKEN => 1,
+            readers => (readers + 1).min(TAKEN - 1),
+        });
         Ok(address)
     }
 
     pub fn end_borrow(&self) {
-        let mut state = self.state.lock();
-        state.host_readers = state.host_readers.saturating_sub(1);
-        state.taken = false;
+        self.count_guards(|guards| if guards == TAKEN { 0 } else { guards.saturating_sub(1) });
+    }
+
+    /// Release, so that work which finds no guard comes after what the host did through it.
+    fn count_guards(&self, change: impl Fn(usize) -> usize) {
+        let _ = self
+            .guards
+            .fetch_update(Ordering::Release, Ordering::Relaxed, |guards| Some(change(guards)));
+    }
+
+    /// Whether a guard or a loan forbids new work of this kind. The caller holds the lock.
+    #[inline]
+    fn refuses(&self, write: bool) -> bool {
+        self.guards.load(Ordering::Acquire) >= if write { 1 } else { TAKEN }
     }
 
     /// Refuses all work until [`take_back`](Self::take_back). Gives the address, and the unfinished
@@ -274,7 +290,7 @@ impl Buffer {
     pub fn lend(&self, borrower: &Lane) -> Outcome<(usize, Stamps)> {
         let mut state = self.state.lock();
         let address = self.bind(&mut state, User::Stream(borrower))?;
-        if std::mem::replace(&mut state.taken, true) {
+        if self.guards.swap(TAKEN, Ordering::Relaxed) == TAKEN {
             return Err(self.refusal());
         }
         Ok((address, self.pending_in(&state, 0..self.bytes, true)))
@@ -284,7 +300,7 @@ impl Buffer {
     pub fn take_back(&self, write: Option<Stamp>) {
         let mut state = self.state.lock();
         write.into_iter().for_each(|stamp| state.history.record(0..self.bytes, true, stamp));
-        state.taken = false;
+        self.count_guards(|_| 0);
     }
 
     #[cold]

@@ -1,0 +1,98 @@
+//! Users' code that runs within an operation, and reaches back into the library, never hangs.
+
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use anabranch::{Error, ErrorKind, Matmul, Result, Stream};
+
+use crate::common::{device, read};
+
+fn without_hanging(test: fn() -> Result<()>) -> Result<()> {
+    let (sender, result) = channel();
+    std::thread::spawn(move || sender.send(test()));
+    result.recv_timeout(Duration::from_secs(60)).expect("the test hung or panicked")
+}
+
+#[track_caller]
+fn assert_refused(error: Option<Error>) {
+    let error = error.expect("the call was allowed");
+    assert!(error.to_string().contains("cannot use a device"), "{error}");
+}
+
+#[test]
+fn foreign_code_is_refused_the_calls_that_need_its_own_locks() -> Result<()> {
+    without_hanging(|| {
+        let device = device();
+        let stream = device.streams().compute();
+        let (x, pinned) = (stream.zeros::<f32>(1)?, device.pinned::<f32>(1)?);
+        let mut y = stream.zeros::<f32>(1)?;
+        // SAFETY: the body enqueues nothing.
+        unsafe {
+            stream.foreign("reentry", (&x, &pinned), |_, _| {
+                assert_refused(x.ready().wait().err());
+                assert_refused(pinned.idle().wait().err());
+                assert_refused(stream.host_function("nothing", (), |()| {}).err());
+                assert_refused(stream.matmul(&Matmul::new(1, 1, 1), &x, &x, &mut y).err());
+                Ok(())
+            })?;
+        }
+        assert_eq!(read(&stream, &x), [0.0]);
+        Ok(())
+    })
+}
+
+#[test]
+fn foreign_code_may_drop_the_hosts_guard_of_its_operand() -> Result<()> {
+    without_hanging(|| {
+        let device = device();
+        let stream = device.streams().compute();
+        let mut pinned = device.pinned_from(&[1])?;
+        let guard = pinned.read()?;
+        // SAFETY: the body enqueues nothing.
+        unsafe { stream.foreign("drop", &pinned, move |_, _| Ok(guard[0]))? };
+        stream.fill(&mut pinned, 2)?;
+        assert_eq!(*pinned.read()?, [2]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_forgotten_guard_refuses_work_only_until_the_next_exclusive_borrow() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    let mut pinned = device.pinned_from(&[1])?;
+    std::mem::forget(pinned.write()?);
+    assert_eq!(*stream.duplicate(&pinned).unwrap_err().kind(), ErrorKind::HostBorrowed);
+    std::mem::forget(pinned.read()?);
+    assert_eq!(read(&stream, &pinned), [1]);
+    assert_eq!(*stream.zero(&mut pinned).unwrap_err().kind(), ErrorKind::HostBorrowed);
+    drop(pinned.write()?);
+    stream.zero(&mut pinned)?;
+    assert_eq!(*pinned.read()?, [0]);
+    Ok(())
+}
+
+/// Whichever thread drops the function, the destructor gets its answer or an error.
+#[test]
+fn a_host_function_may_own_a_value_whose_destructor_uses_its_stream() -> Result<()> {
+    struct Waits(Stream, Sender<Result<()>>);
+
+    impl Drop for Waits {
+        fn drop(&mut self) {
+            let _ = self.1.send(self.0.record_event().and_then(|event| event.wait()));
+        }
+    }
+
+    without_hanging(|| {
+        let stream = device().streams().compute();
+        for _ in 0..100 {
+            let (sender, dropped) = channel();
+            let owned = Waits(stream.clone(), sender);
+            stream.host_function("own", (), move |()| _ = std::hint::black_box(&owned))?;
+            if let Err(error) = dropped.recv().unwrap() {
+                assert_refused(Some(error));
+            }
+        }
+        stream.synchronize()
+    })
+}
