@@ -181,3 +181,16 @@ fn a_captures_stream_records_from_any_thread_until_the_end() -> Result<()> {
     assert_eq!(read(escaped, &x), [11; 2]);
     Ok(())
 }
+
+#[test]
+fn large_uploads_and_resizing_are_captured() -> Result<()> {
+    let device = device();
+    let (s, len) = (device.streams().compute(), 2 * MIB);
+    let graph = device.capture(|s| {
+        let mut x = s.array_from(&Vec::from_iter(0..len))?;
+        s.resize(&mut x, len + 1, anabranch::Resize::Kept).map(|()| x)
+    })?;
+    s.replay(&graph)?;
+    assert!(read(&s, graph.output()).into_iter().eq((0..len).chain([0])));
+    Ok(())
+}

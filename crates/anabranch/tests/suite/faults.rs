@@ -1,11 +1,13 @@
-//! A failing kernel, a panicking host function and a fork are errors, never hangs.
+//! A failing kernel or allocation, a panicking host function and a fork are errors, never hangs.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anabranch::{Array, Device, DeviceSelector, ErrorKind, Grid, Kernel, Out, Result, Stream};
+use anabranch::{Conv2d, MemoryLimit, Resize};
 
-use crate::common::{block_on, device, device_with, fails, in_child, read, stall, streams};
+use crate::common::{MIB, block_on, device, device_with, fails, in_child, read, stall, streams};
 
 /// A kernel that writes to a wild address on a GPU, and panics on the CPU.
 fn faulty(device: &Device) -> Kernel<(Out<i32>, usize)> {
@@ -171,4 +173,51 @@ fn fork_with_work_pending() -> Result<()> {
 #[test]
 fn a_forked_child_gets_errors_and_leaves_its_parent_unharmed() {
     in_child(&[], || fork_with_work_pending().unwrap());
+}
+
+/// Holds on to all that it allocates, so that under some limit each allocation is the one to fail.
+fn greedy(device: &Device) -> Result<()> {
+    let [a, b] = [device.streams().compute(), device.streams().download()];
+    let (mut x, mut rng) = (a.array_from(&[1, 2])?, a.rng(1)?);
+    a.resize(&mut x, 100, Resize::Kept)?;
+    let (mut noise, mut bias) = (b.alloc(4)?, b.alloc(1)?);
+    b.uniform(&mut rng, &mut noise)?;
+    b.conv2d_backward_bias(&Conv2d::new([1, 1, 2, 2], [1; 4]), &noise, &mut bias)?;
+    let (_table, mut host) = (a.pointer_table([noise.view_mut()])?, device.pinned(100)?);
+    let graph = device.capture(|s| {
+        let mut temporary = s.duplicate(&x)?;
+        s.upload(&[7], &mut temporary.slice_mut(..1)?)?;
+        s.copy(&temporary, &mut host)?;
+        s.duplicate(&temporary.slice(..3)?)
+    })?;
+    a.replay(&graph)?;
+    let (result, greatest) = (b.to_vec(graph.output())?, a.max(&host)?);
+    assert_eq!((result.wait()?, greatest.wait()?), (vec![7, 2, 0], Some(7)));
+    Ok(())
+}
+
+#[test]
+fn an_allocation_failing_anywhere_leaks_nothing() -> Result<()> {
+    let device = device_with(|config| {
+        (config.memory_limit, config.pinned_limit) = (MemoryLimit::Bytes(MIB / 2), Some(MIB / 2));
+    });
+    let mut failed = BTreeSet::new();
+    for pinned in [false, true] {
+        for room in (0..).step_by(256) {
+            let sizes = if pinned { [0, MIB / 2 - room] } else { [MIB / 2 - room, 0] };
+            let ballast =
+                (device.streams().compute().alloc::<u8>(sizes[0])?, device.pinned::<u8>(sizes[1])?);
+            let outcome = greedy(&device);
+            drop(ballast);
+            assert_eq!([device.memory().live, device.pinned_memory().live], [0; 2]);
+            let Err(error) = outcome else { break };
+            assert!(matches!(error.kind(), ErrorKind::OutOfMemory { .. }), "{error}");
+            failed.insert(error.operation());
+            greedy(&device)?;
+        }
+    }
+    for call in "array_from rng resize pointer_table pinned upload capture to_vec max".split(' ') {
+        assert!(failed.contains(call), "{call} is not among {failed:?}");
+    }
+    Ok(())
 }

@@ -213,3 +213,23 @@ fn gpu_only_compiled_kernels_are_cached_on_disk_as_cubins() -> Result<()> {
     assert_eq!(stored(unsafe { fresh.kernel("store").cubin(&entry[start..]) })?, 2);
     Ok(())
 }
+
+#[test]
+fn a_pointer_table_made_in_a_capture_keeps_its_temporaries() -> Result<()> {
+    let device = device();
+    let (kernel, s) = (gather(&device)?, device.streams().compute());
+    let mut x = s.zeros(1)?;
+    let graph = device.capture(|s| {
+        let (mut copy, mut result) = (s.duplicate(&x)?, s.alloc(1)?);
+        let (from, mut to) =
+            (s.pointer_table([copy.view_mut()])?, s.pointer_table([result.view_mut()])?);
+        drop(copy);
+        let _later = s.full(1, -1)?;
+        // SAFETY: the one thread reads one target and writes the other.
+        unsafe { s.launch(&kernel, Grid::linear(1, 1), (&from, &mut to))? };
+        s.copy(&result, &mut x)
+    })?;
+    (0..3).try_for_each(|_| s.replay(&graph))?;
+    assert_eq!(read(&s, &x), [3]);
+    Ok(())
+}
