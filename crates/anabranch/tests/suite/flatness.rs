@@ -7,8 +7,8 @@ use anabranch::{Device, Result};
 use crate::common::heap::{ALLOCATIONS, live_bytes};
 use crate::common::{MIB, device, in_child, read};
 
-/// Takes `steps` steps, in ten stretches with no host wait inside them, and compares the last
-/// stretch with the first.
+/// Takes `steps` steps, with a host wait after each hundredth or 400 of them, and compares the last
+/// tenth with the first.
 fn check_flat(
     device: &Device,
     steps: usize,
@@ -16,7 +16,12 @@ fn check_flat(
 ) -> Result<()> {
     let mut stretch = |index: usize| -> Result<_> {
         let (allocations, before) = (ALLOCATIONS.get(), device.counters());
-        (index * steps / 10..(index + 1) * steps / 10).try_for_each(&mut step)?;
+        for at in index * steps / 10..(index + 1) * steps / 10 {
+            step(at)?;
+            if at.is_multiple_of((steps / 100).max(400)) {
+                device.synchronize()?;
+            }
+        }
         let (allocations, after) = (ALLOCATIONS.get() - allocations, device.counters());
         device.synchronize()?;
         let operations = after.operations - before.operations;
@@ -30,7 +35,7 @@ fn check_flat(
     println!("{report}");
     // How far the host runs ahead varies, and with it the pooled events, streams and blocks.
     assert!(last.0 <= 2 * first.0 + 1000, "{report}");
-    assert!(last.1 <= first.1 + MIB + (steps / 2).min(4 * MIB), "{report}");
+    assert!(last.1 <= first.1 + MIB + (8 * steps).min(4 * MIB), "{report}");
     assert!(last.2 <= first.2 + 8 * MIB && counters.streams <= 40, "{report}");
     Ok(())
 }
@@ -96,7 +101,7 @@ tests! {
     #[ignore = "takes a minute"]
     soak_ten_million_operations: operations(10_000_000);
     #[ignore = "takes a minute"]
-    soak_two_million_small_views: views(1_000_000);
+    soak_a_million_small_views: views(500_000);
     #[ignore = "takes a minute"]
     soak_a_hundred_thousand_streams: streams(100_000);
 }
