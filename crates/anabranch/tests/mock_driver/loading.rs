@@ -28,7 +28,10 @@ fn with_no_driver_the_cpu_is_chosen_and_a_gpu_is_an_error() {
         |_| (),
         || match Probe::new(&config()).driver {
             // An installed driver cannot be hidden from the loader.
-            Ok(_) => Ok(eprintln!("this machine has a driver")),
+            Ok(driver) => {
+                assert!(driver.file.is_file());
+                Ok(())
+            }
             Err(_) => falls_back("found no libcuda.so.1 in /"),
         },
     );
