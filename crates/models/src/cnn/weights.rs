@@ -85,14 +85,15 @@ impl Layer {
 pub struct CnnWeights(pub(super) Vec<f32>);
 
 impl CnnWeights {
-    /// Weights to start training from, distributed as PyTorch's are by default: uniformly within
-    /// ±1/√inputs. A seed gives the same weights on every machine.
+    /// Weights to start training from. They are uniform within ±√(6/inputs) before a ReLU, which is
+    /// He's rule, and ±√(1/inputs) in the last layer. Biases are zero. A seed gives the same weights
+    /// on every machine.
     pub fn random(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut values = vec![0.0; PARAMETERS];
-        for layer in &LAYERS {
-            let bound = (layer.inputs() as f32).sqrt().recip();
-            for place in layer.weight_places().chain(layer.bias_places()) {
+        for (layer, gain) in LAYERS.iter().zip([6.0, 6.0, 6.0, 1.0]) {
+            let bound = (gain / layer.inputs() as f32).sqrt();
+            for place in layer.weight_places() {
                 values[place] = bound * (f32::from(rng.i16(..)) / 32768.0);
             }
         }

@@ -29,6 +29,14 @@ fn labelled(images: &[[u8; PIXELS]]) -> Vec<Example<'_>> {
     images.iter().zip((0..CLASSES as u8).cycle()).collect()
 }
 
+/// Weights with biases that are not zero. On the first three images, no choice of pooling or ReLU
+/// is so close that rounding to `f32` decides it.
+fn start() -> CnnWeights {
+    let (mut weights, mut rng) = (CnnWeights::random(0), fastrand::Rng::with_seed(90));
+    weights.0.iter_mut().for_each(|value| *value += f32::from(rng.i8(..)) / 8192.0);
+    weights
+}
+
 fn batch_of(device: &Device, examples: &[Example]) -> Batch {
     let mut batch = Batch::new(device, examples.len() + 1).unwrap();
     batch.load(examples).unwrap();
@@ -56,7 +64,7 @@ fn assert_close(found: &Tensors, expected: &Tensors, tolerance: f64) {
 
 #[test]
 fn the_reference_matches_finite_differences() {
-    let (images, tensors) = (images(1), widen(&CnnWeights::random(1)));
+    let (images, tensors) = (images(1), widen(&start()));
     let examples = labelled(&images);
     let pass = reference::pass(&tensors, &examples);
     let mut rng = fastrand::Rng::with_seed(2);
@@ -74,7 +82,7 @@ fn the_reference_matches_finite_differences() {
 
 #[test]
 fn a_step_matches_the_reference() {
-    let (device, images, weights) = (open(|_| ()), images(3), CnnWeights::random(SEED));
+    let (device, images, weights) = (open(|_| ()), images(3), start());
     let (s, examples) = (device.streams().compute(), labelled(&images));
     let expected = reference::pass(&widen(&weights), &examples);
     let batch = batch_of(&device, &examples);
@@ -90,12 +98,9 @@ fn a_step_matches_the_reference() {
     }
 }
 
-/// With these weights no choice of pooling or ReLU is so close that rounding to `f32` decides it.
-const SEED: u64 = 20;
-
 #[test]
 fn a_large_batch_has_the_mean_gradient_of_its_examples() {
-    let (device, images, weights) = (open(|_| ()), images(3), CnnWeights::random(SEED));
+    let (device, images, weights) = (open(|_| ()), images(3), start());
     let examples = labelled(&images);
     let mut cnn = Cnn::new(&device, &weights).unwrap().tf32(false);
     cnn.step(&device.streams().compute(), &batch_of(&device, &examples.repeat(43))).unwrap();
@@ -106,7 +111,7 @@ fn a_large_batch_has_the_mean_gradient_of_its_examples() {
 #[test]
 fn updates_have_momentum() {
     let (device, images) = (open(|_| ()), images(3));
-    let mut cnn = Cnn::new(&device, &CnnWeights::random(1)).unwrap();
+    let mut cnn = Cnn::new(&device, &start()).unwrap();
     let batch = batch_of(&device, &labelled(&images));
     let [(first, before), (second, after)] = [(); 2].map(|()| {
         cnn.step(&device.streams().compute(), &batch).unwrap();
@@ -123,7 +128,7 @@ fn a_seed_gives_the_same_bits_however_the_work_is_scheduled() {
             (config.worker_streams, config.merge, config.threads) =
                 (worker_streams, merge, threads);
         });
-        let cnn = Cnn::new(&device, &CnnWeights::random(1)).unwrap();
+        let cnn = Cnn::new(&device, &start()).unwrap();
         let mut trainer = Trainer::new(cnn, 8, seed).unwrap().eager(eager);
         (0..2).for_each(|_| trainer.epoch(&labelled(&images), |_| ()).unwrap());
         bits(&trainer.cnn().weights().unwrap())
@@ -142,7 +147,7 @@ fn a_seed_gives_the_same_bits_however_the_work_is_scheduled() {
 
 #[test]
 fn a_short_batch_counts_in_full() {
-    let (device, images, weights) = (open(|_| ()), images(3), CnnWeights::random(SEED));
+    let (device, images, weights) = (open(|_| ()), images(3), start());
     let (examples, mut reports) = (labelled(&images), Vec::new());
     let mut trainer = Trainer::new(Cnn::new(&device, &weights).unwrap().tf32(false), 8, 0).unwrap();
     trainer.epoch(&examples, |progress| reports.push(progress)).unwrap();
@@ -154,7 +159,7 @@ fn a_short_batch_counts_in_full() {
 #[test]
 fn gradients_of_data_and_of_weights_are_independent_in_the_graph() {
     let (device, images) = (open(|_| ()), images(3));
-    let mut cnn = Cnn::new(&device, &CnnWeights::random(1)).unwrap();
+    let mut cnn = Cnn::new(&device, &start()).unwrap();
     let batch = batch_of(&device, &labelled(&images));
     let graph = device.capture(|s| cnn.step(s, &batch)).unwrap();
     let mut depths = vec![1; graph.nodes().len()];
@@ -164,7 +169,7 @@ fn gradients_of_data_and_of_weights_are_independent_in_the_graph() {
 
 #[test]
 fn a_loss_that_is_not_finite_ends_the_epoch() {
-    let (device, images, mut weights) = (open(|_| ()), images(3), CnnWeights::random(1));
+    let (device, images, mut weights) = (open(|_| ()), images(3), start());
     weights.0[weights::FC1_WEIGHT.start] = f32::NAN;
     let mut trainer = Trainer::new(Cnn::new(&device, &weights).unwrap(), 8, 0).unwrap();
     let error = trainer.epoch(&labelled(&images), |_| ()).unwrap_err();
@@ -175,7 +180,7 @@ fn a_loss_that_is_not_finite_ends_the_epoch() {
 fn a_batch_refuses_what_it_cannot_hold() {
     let (device, image) = (open(|_| ()), &[0; PIXELS]);
     let mut batch = batch_of(&device, &[(image, 9)]);
-    let mut cnn = Cnn::new(&device, &CnnWeights::random(1)).unwrap();
+    let mut cnn = Cnn::new(&device, &start()).unwrap();
     let empty = Batch::new(&device, 1).unwrap();
     for (result, cause) in [
         (batch.load(&[(image, 0); 3]), "3 examples do not fit a batch of 2"),

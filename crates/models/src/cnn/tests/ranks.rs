@@ -21,14 +21,15 @@ fn on_ranks<R: Send>(size: usize, body: impl Fn(Communicator) -> R + Sync) -> Ve
 
 /// Only rank 0 brings the weights that count.
 fn joined(world: &Communicator) -> Cnn {
-    Cnn::data_parallel(world, &CnnWeights::random(SEED + world.rank() as u64)).unwrap()
+    let weights = if world.rank() == 0 { start() } else { CnnWeights::random(1) };
+    Cnn::data_parallel(world, &weights).unwrap()
 }
 
 #[test]
 fn a_step_matches_the_reference_on_the_combined_batch() {
     let images = images(3);
     let examples = labelled(&images);
-    let expected = reference::pass(&widen(&CnnWeights::random(SEED)), &examples);
+    let expected = reference::pass(&widen(&start()), &examples);
     // Uneven shares, even ones, and one that is empty.
     for size in [2, 3, 4] {
         on_ranks(size, |world| {
@@ -49,7 +50,7 @@ fn a_step_matches_the_reference_on_the_combined_batch() {
 #[test]
 fn ranks_end_identical_and_as_one_device_does() {
     // The last batch has one example, so a rank that had gradients before has none.
-    let (images, start) = (images(11), CnnWeights::random(SEED));
+    let images = images(11);
     let train = |cnn, eager| {
         let mut trainer = Trainer::new(cnn, 5, 3).unwrap().eager(eager);
         (0..2).for_each(|_| trainer.epoch(&labelled(&images), |_| ()).unwrap());
@@ -58,8 +59,8 @@ fn ranks_end_identical_and_as_one_device_does() {
     let ends =
         [false, true].map(|eager| on_ranks(2, |world| train(joined(&world), eager))).concat();
     assert!(ends.iter().all(|end| bits(end) == bits(&ends[0])));
-    let alone = train(Cnn::new(&cpu(), &start).unwrap(), false);
-    let change = |end| combine(&widen(end), -1.0, &widen(&start));
+    let alone = train(Cnn::new(&cpu(), &start()).unwrap(), false);
+    let change = |end| combine(&widen(end), -1.0, &widen(&start()));
     assert_close(&change(&ends[0]), &change(&alone), 1e-2);
 }
 
