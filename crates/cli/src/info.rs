@@ -28,6 +28,7 @@ pub fn run(args: Args) -> Result<()> {
         ("nvrtc", "NVRTC", &probe.nvrtc),
         ("cublaslt", "cuBLASLt", &probe.cublas_lt),
         ("cudnn", "cuDNN", &probe.cudnn),
+        ("nccl", "NCCL", &probe.nccl),
     ];
     // Only opening shows that a GPU works. One that was named and does not is an error, after the
     // report that explains it.

@@ -9,7 +9,7 @@ fn lists_the_selected_device_and_accounts_for_each_library() {
     assert!(selected["memory"].as_u64().unwrap() > 1 << 20);
     assert_eq!(selected["compute_capability"].is_null(), device() == "cpu");
     assert_eq!(devices.len() == 1, info["gpu_unavailable"].is_string());
-    for name in ["driver", "nvrtc", "cublaslt", "cudnn"] {
+    for name in ["driver", "nvrtc", "cublaslt", "cudnn", "nccl"] {
         let library = &info["libraries"][name];
         let found = library["version"].is_string() && library["file"].is_string();
         assert_ne!(found, library["unavailable"].is_string(), "{library}");

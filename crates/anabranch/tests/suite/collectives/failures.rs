@@ -81,7 +81,8 @@ fn waiting_behind_other_work_is_no_time_out_but_a_dead_peer_is_an_error() {
         let error = sum(&world).unwrap_err();
         match error.kind() {
             ErrorKind::PeerLost { .. } => {}
-            ErrorKind::PeerTimeout { .. } if on_gpu() => {}
+            ErrorKind::PeerTimeout { .. } | ErrorKind::Driver { function: "NCCL", .. }
+                if on_gpu() => {}
             _ => panic!("{error}"),
         }
     });

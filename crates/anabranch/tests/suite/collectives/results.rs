@@ -1,10 +1,13 @@
 //! What collectives compute, and in which order.
 
 use std::fmt::Debug;
+use std::sync::mpsc::Sender;
 
-use anabranch::{Communicator, Error, ErrorKind, Number, Reduction, bf16, f16};
+use anabranch::{
+    Communicator, Config, Device, DeviceSelector, Error, ErrorKind, Number, Reduction, bf16, f16,
+};
 
-use super::{Rank, cpu, on_gpu, ranks};
+use super::{Rank, cpu, on_gpu, patience, ranks};
 use crate::common::{let_others_run, read, stall, streams};
 
 /// Every check shares one communicator, since a GPU's takes a second to form.
@@ -213,4 +216,27 @@ fn cpu_ranks_add_in_their_order_whoever_comes_first() {
         let sums: Vec<_> = (0..4).map(|turn| issue((first + turn) % 4)).collect();
         sums.into_iter().for_each(|sum| assert_eq!(sum.wait().unwrap(), [1.0]));
     }
+}
+
+/// Rank 1 takes part only once the other nodes of rank 0's graph have run, on its one thread.
+#[test]
+fn a_waiting_collective_leaves_a_cpu_graphs_thread_to_other_nodes() {
+    let mut config = Config::default();
+    (config.device, config.threads) = (DeviceSelector::Cpu, 1);
+    let devices = [Device::open(config).unwrap(), cpu()];
+    let worlds = Communicator::builder().join_all(&devices).unwrap();
+    let [first, second] = devices.each_ref().map(|device| device.streams().compute());
+    let (mut x, mut y) = (first.full(1, 1).unwrap(), second.full(1, 2).unwrap());
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let graph = devices[0].capture(|s| {
+        let aside =
+            |sender: Sender<()>| s.host_function("aside", (), move |()| _ = sender.send(()));
+        aside(sender.clone())?;
+        s.all_reduce_in_place(&worlds[0], Reduction::Sum, &mut x)?;
+        aside(sender)
+    });
+    first.replay(&graph.unwrap()).unwrap();
+    (0..2).for_each(|_| receiver.recv_timeout(patience()).unwrap());
+    second.all_reduce_in_place(&worlds[1], Reduction::Sum, &mut y).unwrap();
+    assert_eq!((read(&first, &x), read(&second, &y)), (vec![3], vec![3]));
 }

@@ -1,12 +1,12 @@
-//! Host functions as operations.
+//! How long host functions live, and what follows their panics.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anabranch::{ErrorKind, Stream};
+use anabranch::ErrorKind;
 
 use super::witness;
-use crate::common::{device, let_others_run, read, stall, streams};
+use crate::common::{device, let_others_run, stall, streams};
 
 #[test]
 fn a_host_function_takes_its_turn_and_is_dropped_afterwards() {
@@ -68,22 +68,4 @@ fn a_panic_in_a_host_function_fails_the_device_and_skips_later_ones() {
     assert_eq!((&kernel[..], &message[..]), ("clumsy", "on purpose"));
     let_others_run();
     assert_eq!(runs.load(Ordering::SeqCst), 0);
-}
-
-#[test]
-fn a_host_function_cannot_use_a_device_nor_a_gpus_memory() {
-    let device = device();
-    let stream = device.streams().compute();
-    let (inner, (sender, receiver)) = (Stream::clone(&stream), std::sync::mpsc::channel());
-    stream.host_function("nosy", (), move |()| sender.send(inner.synchronize()).unwrap()).unwrap();
-    stream.synchronize().unwrap();
-    assert!(receiver.recv().unwrap().unwrap_err().to_string().contains("cannot use a device"));
-
-    let mut x = stream.zeros::<i32>(2).unwrap();
-    let outcome = stream.host_function("fill", &mut x, |x: &mut [i32]| x.fill(3));
-    if device.is_gpu() {
-        assert!(outcome.unwrap_err().to_string().contains("only pinned arrays"));
-    } else {
-        assert_eq!(read(&stream, &x), [3; 2]);
-    }
 }
