@@ -1,7 +1,7 @@
 // What the stand-ins for NVIDIA's libraries share: failures on demand, a log, and a ledger of objects.
 //
 // Work runs as late as the driver's rules allow, so a missing wait gives wrong data. Copies and host
-// functions really run; kernels and library routines do nothing. Breaking a rule aborts the process.
+// functions really run; kernels and library routines do next to nothing. Breaking a rule aborts the process.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -15,7 +15,7 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ILLEGAL_ADDRESS = 
 typedef struct Object Object;
 
 typedef struct {
-    enum { NOTHING, COPY, WAIT, CALL, GRAPH, HOLD, FAULT } kind;
+    enum { NOTHING, COPY, WAIT, CALL, GRAPH, HOLD, FAULT, COUNT } kind;
     void *to, *from;
     size_t size;
 } Work;

@@ -43,6 +43,7 @@ static void perform(Work work) {
     case CALL: ((void (*)(void *))work.to)(work.from); break;
     case HOLD: REQUIRE(*(volatile int *)work.from == 1); break;
     case FAULT: sticky_status = ILLEGAL_ADDRESS; break;
+    case COUNT: *(_Atomic uint64_t *)work.to += 1; break;
     case GRAPH:
         for (size_t at = 0; at < work.size; at++) perform(((Work *)work.from)[at]);
     }
@@ -173,15 +174,16 @@ int cuMemSetAccess(char *at, size_t size) { ENTER; return mprotect(at, size, PRO
 #endif
 
 // Kernels. Each takes one pointer, and the one named `faulty` makes an illegal access.
+// The built-in `add_U64` counts, which is how a communicator shows its progress.
 
-static Work harmless = {NOTHING}, faulty = {FAULT};
+static Work harmless = {NOTHING}, faulty = {FAULT}, counting = {COUNT};
 
 CREATE(cuModuleLoadDataEx, "module")
 DESTROY(cuModuleUnload, "module")
 int cuModuleGetFunction(Work **function, Object *module, const char *name) {
     ENTER_CONTEXT;
     USE(module, "module");
-    *function = strcmp(name, "faulty") ? &harmless : &faulty;
+    *function = !strcmp(name, "faulty") ? &faulty : !strcmp(name, "add_U64") ? &counting : &harmless;
     return 0;
 }
 int cuFuncGetAttribute(int *value) { ENTER_CONTEXT; *value = 0; return 0; }
@@ -193,10 +195,10 @@ int cuFuncGetParamInfo(Work *function, size_t index, size_t *offset, size_t *siz
     return index < 1 ? 0 : INVALID_VALUE;
 }
 #endif
-int cuLaunchKernel(Work *function, int x, int y, int z, int i, int j, int k, int shared, Object *stream) {
+int cuLaunchKernel(Work *function, int x, int y, int z, int i, int j, int k, int shared, Object *stream, void ***values) {
     ENTER_CONTEXT;
     REQUIRE(x > 0 && y > 0 && z > 0 && i * j * k > 0);
-    return enqueue(stream, *function);
+    return enqueue(stream, function == &counting ? (Work){COUNT, *values[0]} : *function);
 }
 int cuLaunchHostFunc(Object *stream, void *function, void *data) {
     ENTER_CONTEXT;
@@ -249,4 +251,5 @@ int cuGraphLaunch(Object *executable, Object *stream) {
 DESTROY(cuGraphExecDestroy, "executable")
 DESTROY(cuGraphDestroy, "graph")
 
+#include "interop.h"
 #include "libraries.h"

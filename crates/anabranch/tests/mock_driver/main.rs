@@ -4,6 +4,7 @@
 #[path = "../suite/common/mod.rs"]
 mod common;
 mod failures;
+mod interop;
 mod loading;
 mod mock;
 mod sequences;

@@ -40,7 +40,7 @@ pub fn compile(folder: &Path, version: u32, options: &[&str]) {
 /// Offers the compiled stand-in as the other libraries too, under their versioned names alone.
 pub fn link_libraries(folder: &Path, major: u32) {
     let names = ["nvrtc", "cublas", "cublasLt"].map(|name| format!("lib{name}.so.{major}"));
-    for name in names.iter().map(String::as_str).chain(["libcudnn.so.9"]) {
+    for name in names.iter().map(String::as_str).chain(["libcudnn.so.9", "libnccl.so.2"]) {
         std::os::unix::fs::symlink("libcuda.so.1", folder.join(name)).unwrap();
     }
 }
@@ -55,7 +55,8 @@ pub fn with_driver(version: u32, options: &[&str], body: impl FnOnce() -> Result
 }
 
 // SAFETY: the loader's path leads to the stand-in, which has no initialisers.
-static MOCK: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
+pub static MOCK: LazyLock<Library> =
+    LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
 
 /// Makes the call with this number, counted from now, fail with `status`.
 pub fn fail(call: usize, status: c_int) {

@@ -1,0 +1,143 @@
+//! Borrowed streams, and NCCL's watchdog.
+
+use std::ffi::{c_int, c_void};
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
+
+use anabranch::{Communicator, CommunicatorId, Device, ErrorKind, Reduction, Result, Stream};
+
+use crate::common::{device, read};
+use crate::mock::{MOCK, calls, leaks, with_driver};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Peer {
+    Present,
+    Unreachable,
+    Silent,
+    Dead,
+}
+
+impl Peer {
+    fn set(self) {
+        // SAFETY: this is the function's type.
+        unsafe { MOCK.get::<extern "C" fn(c_int)>(b"mock_peer").unwrap()(self as c_int) }
+    }
+}
+
+fn join(device: &Device, timeout: Duration) -> Result<Communicator> {
+    Communicator::builder().timeout(timeout).join(device, 0, 2, &CommunicatorId::new(device)?)
+}
+
+const LONG: Duration = Duration::from_secs(60);
+const SHORT: Duration = Duration::from_millis(50);
+
+#[test]
+fn a_communicator_is_destroyed_after_its_work_and_its_graphs() {
+    with_driver(13000, &[], || {
+        {
+            let device = device();
+            let (world, s) = (join(&device, LONG)?, device.streams().compute());
+            let mut x = s.zeros::<f32>(1)?;
+            let graph =
+                device.capture(|s| s.all_reduce_in_place(&world, Reduction::Sum, &mut x))?;
+            calls();
+            s.all_reduce_in_place(&world, Reduction::Sum, &mut x)?;
+            assert_eq!(
+                calls(),
+                "cuLaunchKernel ncclAllReduce ncclCommGetAsyncError cuLaunchKernel"
+            );
+            drop(world);
+            s.replay(&graph)?;
+            drop(graph);
+            assert_eq!(
+                calls(),
+                "cuGraphLaunch cuGraphExecDestroy cuStreamSynchronize ncclCommDestroy"
+            );
+        }
+        assert_eq!(leaks(), "");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_missing_peer_aborts_the_communicator_and_leaks_nothing() {
+    with_driver(13000, &[], || {
+        Peer::Unreachable.set();
+        let error = join(&device(), SHORT).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::PeerTimeout { .. }), "{error}");
+        assert!(calls().contains("ncclCommAbort"));
+        assert_eq!(leaks(), "");
+
+        for (peer, replayed) in [
+            (Peer::Unreachable, false),
+            (Peer::Silent, false),
+            (Peer::Silent, true),
+            (Peer::Dead, false),
+            (Peer::Dead, true),
+        ] {
+            Peer::Present.set();
+            let world = join(&device(), LONG)?;
+            let s = world.device().streams().compute();
+            let mut x = s.zeros::<f32>(1)?;
+            let mut reduce = |s: &Stream| s.all_reduce_in_place(&world, Reduction::Sum, &mut x);
+            let graph = replayed.then(|| world.device().capture(&mut reduce)).transpose()?;
+            peer.set();
+            world.set_timeout(if peer == Peer::Dead { LONG } else { SHORT })?;
+            let issued = graph.as_ref().map_or_else(|| reduce(&s), |graph| s.replay(graph));
+            let error = issued.and_then(|()| s.synchronize()).unwrap_err();
+            match (peer, error.kind()) {
+                (Peer::Dead, ErrorKind::PeerLost { .. }) => {}
+                (Peer::Unreachable | Peer::Silent, ErrorKind::PeerTimeout { .. }) => {}
+                _ => panic!("{peer:?}: {error}"),
+            }
+            assert_eq!(reduce(&s).unwrap_err().kind(), error.kind());
+            drop((world, graph, x, s));
+            assert!(calls().contains("ncclCommAbort"));
+            assert_eq!(leaks(), "", "{peer:?}");
+        }
+        Ok(())
+    });
+}
+
+/// The stand-in aborts the process if a stream is used after it has been destroyed.
+#[test]
+fn a_borrowed_stream_is_never_touched_once_its_owner_has_gone() {
+    struct Owner(usize, Sender<c_int>);
+
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            // SAFETY: this is the function's type.
+            let destroy =
+                unsafe { MOCK.get::<extern "C" fn(usize) -> c_int>(b"cuStreamDestroy_v2") };
+            self.1.send(destroy.unwrap()(self.0)).unwrap();
+        }
+    }
+
+    with_driver(13000, &[], || {
+        for waited in [true, false] {
+            let (device, (sender, destroyed), mut raw) = (device(), channel(), 0);
+            let ours = device.streams().compute();
+            let (x, mut y) = (ours.array_from(&[1, 2])?, ours.alloc(2)?);
+            // SAFETY: this is the function's type, and the owner keeps the stream that it makes.
+            let borrowed = unsafe {
+                let name = b"cuStreamCreateWithPriority";
+                MOCK.get::<extern "C" fn(&mut usize, c_int) -> c_int>(name).unwrap()(&mut raw, 1);
+                device.borrow_stream(raw as *mut c_void, Owner(raw, sender))?
+            };
+            borrowed.copy(&x, &mut y)?;
+            borrowed.wait_for(&ours)?;
+            drop(borrowed);
+            assert!(destroyed.recv_timeout(SHORT).is_err());
+            if waited {
+                device.synchronize()?;
+                assert_eq!(destroyed.recv_timeout(LONG), Ok(0));
+                assert_eq!(read(&device.new_stream()?, &y), [1, 2]);
+                device.synchronize().and_then(|()| device.trim())?;
+            }
+            drop((device, ours, x, y));
+            assert!(waited || destroyed.recv_timeout(LONG) == Ok(0));
+            assert_eq!(leaks(), "");
+        }
+        Ok(())
+    });
+}
