@@ -7,6 +7,7 @@
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 
 use super::thread;
+use crate::backend::InsideOperation;
 use crate::{Array, Config, Device, DeviceSelector, ErrorKind, MemoryLimit, Result, Stream};
 
 const SCHEDULES: usize = 2000;
@@ -40,8 +41,15 @@ fn both<A: Send, B: Send>(
     })
 }
 
+/// Lets other threads run between its read and its write.
 fn add(stream: &Stream, array: &mut Array<u32>, value: u32) -> Result<()> {
-    stream.host_function("add", array, move |values| values[0] += value)
+    stream.host_function("add", array, move |values| {
+        let sum = values[0] + value;
+        // The checker's threads share the one real thread's flag.
+        let _outside = InsideOperation::leave();
+        thread::yield_now();
+        values[0] = sum;
+    })
 }
 
 fn read(stream: &Stream, array: &Array<u32>) -> Result<u32> {
