@@ -1,3 +1,4 @@
+mod hostile;
 mod teeth;
 mod waits;
 

@@ -11,8 +11,13 @@ use crate::shrink::shrink;
 /// Far more than it takes, so that a slow machine changes only how soon the test ends.
 const MOST_PROGRAMS: u64 = 10_000;
 
-/// Finds a program that gives a wrong result only without `rule`, and hands it to `examine`.
-fn catch(rule: Rule, examine: impl FnOnce(&mut Rigs, (Program, String))) {
+/// The seeds of the programs whose pools have one page, which is never unmapped.
+fn tight_seeds() -> impl Iterator<Item = u64> + Clone {
+    (0..MOST_PROGRAMS).filter(|&seed| generate(seed).setup.tight)
+}
+
+/// `work` runs only the programs of [`tight_seeds`].
+fn without<R>(rule: Rule, work: impl FnOnce() -> R) -> R {
     struct Restores;
 
     impl Drop for Restores {
@@ -21,21 +26,22 @@ fn catch(rule: Rule, examine: impl FnOnce(&mut Rigs, (Program, String))) {
         }
     }
 
+    let _restores = Restores;
+    // SAFETY: the races are on plain integers, in memory that stays mapped.
+    unsafe { sabotage::remove(rule) };
+    work()
+}
+
+/// Finds a program that gives a wrong result only without `rule`.
+fn catch(rule: Rule) {
     let (config, _turn) = device_under_test();
     let mut rigs = Rigs::new(config, 0);
-    let restores = Restores;
-    // SAFETY: the races are on plain integers in tight pools, whose one page is never unmapped.
-    unsafe { sabotage::remove(rule) };
-    let programs = (0..MOST_PROGRAMS).map(generate).filter(|program| program.setup.tight);
-    let caught = (1..).zip(programs).find_map(|(tried, program)| {
-        let problem = rigs.test(&program).err()?;
-        println!("{rule:?} was caught by program {tried}: {problem}");
-        Some((program, problem))
-    });
-    let (program, problem) = caught.unwrap_or_else(|| panic!("{rule:?} was not missed"));
+    let fails =
+        |(tried, program)| rigs.test(&program).err().map(|problem| (tried, program, problem));
+    let caught = without(rule, || (1..).zip(tight_seeds().map(generate)).find_map(fails));
+    let (tried, program, problem) = caught.unwrap_or_else(|| panic!("{rule:?} was not missed"));
+    println!("{rule:?} was caught by program {tried}: {problem}");
     assert!(problem.contains("should be"), "{problem}");
-    examine(&mut rigs, (program.clone(), problem));
-    drop(restores);
     assert_eq!(rigs.test(&program), Ok(()));
 }
 
@@ -43,7 +49,7 @@ macro_rules! caught {
     ($($test:ident: $rule:ident,)*) => {$(
         #[test]
         fn $test() {
-            catch(Rule::$rule, |_, _| {});
+            catch(Rule::$rule);
         }
     )*};
 }
@@ -60,13 +66,14 @@ caught! {
 }
 
 #[test]
-fn a_race_shrinks_to_a_shorter_one() {
-    catch(Rule::ReadAfterWrite, |rigs, failure| {
-        let before = count(&failure.0.steps);
-        let (program, problem) = shrink(failure, |program| rigs.test(program));
-        println!("{problem}\n{program}");
-        assert!(count(&program.steps) < before && problem.contains("should be"));
-    });
+fn a_report_ends_at_ten_failures_and_shrinks_the_first() {
+    let (config, _turn) = device_under_test();
+    let report = without(Rule::ReadAfterWrite, || crate::programs(&config, tight_seeds(), |_| {}));
+    assert_eq!(report.failures.len(), 10);
+    let first = &report.failures[0];
+    println!("{}\n{}", first.problem, first.listing);
+    assert!(first.problem.contains("should be"));
+    assert!(first.listing.lines().count() < generate(first.seed).to_string().lines().count());
 }
 
 #[test]
