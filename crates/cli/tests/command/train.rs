@@ -51,7 +51,7 @@ impl Data {
 #[test]
 fn learns_and_saves_what_pytorch_loads() {
     let data = Data::new(90);
-    let args = ["--epochs", "4", "--batch", "20", "--save", "cnn.safetensors", "--json"];
+    let args = ["--epochs", "4", "--batch", "50", "--save", "cnn.safetensors", "--json"];
     let (stdout, stderr) = data.train(&args).succeeds();
     assert_mentions(&stderr, &["with 90 examples", "Epoch 1/4", "Epoch 4/4", "test accuracy"]);
     let result: serde_json::Value = serde_json::from_str(&stdout).unwrap();

@@ -110,11 +110,11 @@ fn gpu_only_a_step_of_two_processes_matches_one_on_the_combined_batch() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_only_killing_one_process_makes_the_other_fail() {
-    let data = Data::new(200);
-    let args = ["--epochs", "1000000", "--batch", "4", "--timeout", "10", "--save", "out"];
+    let data = Data::new(3000);
+    let args = ["--epochs", "1000000", "--batch", "50", "--timeout", "10", "--save", "out"];
     let [mut first, second] = [0, 1].map(|rank| Rank::start(&data, rank, &args));
     // This line comes from the middle of an epoch.
-    let training = "Epoch 1/1000000: 68/200";
+    let training = "Epoch 1/1000000: 850/3000";
     first.wait_until(|rank| rank.output().1.contains(training));
     drop(second);
     let (_, stderr) = first.exits_with(1);
