@@ -15,16 +15,19 @@ pub struct Grid {
 impl Grid {
     /// A grid of `[x, y, z]` blocks, each of `[x, y, z]` threads. A launch allows 2³¹ − 1 blocks
     /// along x and 65,535 along y and z, and from 1 to 1024 threads in a block, 64 of them along z.
+    #[inline]
     pub const fn new(blocks: [usize; 3], threads: [usize; 3]) -> Self {
         Self { blocks, threads, shared_bytes: 0 }
     }
 
     /// Enough blocks of 256 threads along x to give each of `len` items a thread.
+    #[inline]
     pub const fn for_len(len: usize) -> Self {
         Self::linear(len, 256)
     }
 
     /// Enough blocks of `threads` threads along x to give each of `len` items a thread.
+    #[inline]
     pub const fn linear(len: usize, threads: usize) -> Self {
         let blocks = if threads == 0 { 0 } else { len.div_ceil(threads) };
         Self::new([blocks, 1, 1], [threads, 1, 1])
@@ -49,16 +52,19 @@ impl Grid {
     }
 
     /// Blocks along x, y and z.
+    #[inline]
     pub const fn blocks(&self) -> [usize; 3] {
         self.blocks
     }
 
     /// Threads in a block along x, y and z.
+    #[inline]
     pub const fn threads(&self) -> [usize; 3] {
         self.threads
     }
 
     /// Dynamic shared memory for each block.
+    #[inline]
     pub const fn shared_bytes(&self) -> usize {
         self.shared_bytes
     }

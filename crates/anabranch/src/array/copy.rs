@@ -44,8 +44,11 @@ impl Stream {
         if from.buffer.device != to.buffer.device {
             return self.copy_across(call, from, to);
         }
+        let on_host = both_pinned(&from, &to);
         // SAFETY: the copy touches the two accesses, which are disjoint.
-        self.submit(call, &[from, to], move |queue, at| unsafe { queue.copy(at[0], at[1], bytes) })
+        self.submit(call, &[from, to], move |queue, at| unsafe {
+            queue.copy(at[0], at[1], bytes, on_host)
+        })
     }
 
     fn copy_across(&self, call: Call, from: Access, to: Access) -> Outcome {
@@ -85,7 +88,7 @@ impl Stream {
         // Two of these in opposite directions would each hold what the other needs.
         static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
         let _alone = ONE_AT_A_TIME.lock();
-        let bytes = own.range.len();
+        let (bytes, on_host) = (own.range.len(), both_pinned(&own, &lent));
         // A GPU cannot wait for a thread, so it waits for a flag that the CPU stream sets.
         let gate = (lender.device.is_gpu() && !self.device.is_gpu())
             .then(|| Gate::closed(call, &lender.device))
@@ -105,7 +108,7 @@ impl Stream {
                     if own.write { (theirs[0], ours[0]) } else { (ours[0], theirs[0]) };
                 // SAFETY: `own` is this operation's access, and `lent` that of the lender's, which
                 // starts before the copy and is made to end after it.
-                unsafe { copying.copy(from, to, bytes)? };
+                unsafe { copying.copy(from, to, bytes, on_host)? };
                 let joined = match (gate, copying) {
                     (Some(gate), _) => {
                         // SAFETY: the flag is the loan's second access.
@@ -127,4 +130,8 @@ impl Stream {
         };
         lender.issue(call, &loan, None, lend).map(drop)
     }
+}
+
+fn both_pinned(a: &Access, b: &Access) -> bool {
+    [a.buffer.space, b.buffer.space] == [Space::Pinned; 2]
 }

@@ -5,6 +5,7 @@ mod pinned;
 mod resize;
 mod staging;
 mod table;
+mod tiny;
 mod view;
 
 use std::fmt;

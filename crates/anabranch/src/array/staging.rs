@@ -31,12 +31,17 @@ impl Stream {
     ///
     /// Up to 4 MiB are set aside at once. More are fed to the device in pieces, so the call then
     /// lasts until this stream has taken most of them. In a capture, the graph keeps a copy.
+    ///
+    /// On a GPU, the group's idle upload stream leaves up to 4 KiB to the compute stream where that
+    /// delays nothing. Its download stream does the same in [`download`](Self::download).
     #[track_caller]
     pub fn upload<T: Pod>(&self, values: &[T], to: &mut impl AsViewMut<T>) -> Result<()> {
         let to = to.as_view_mut();
         Call::run("upload", |call| {
             check_len("the destination", values.len(), to.len())?;
-            self.stage_in(call, super::bytes_of(values), to.write())
+            let to = to.write();
+            let compute = self.shortcut(&self.device.0.group.upload, &to);
+            compute.as_ref().unwrap_or(self).stage_in(call, super::bytes_of(values), to)
         })
     }
 
@@ -114,6 +119,9 @@ impl Stream {
     pub(crate) fn stage_out(&self, call: Call, from: Access, bytes: &mut [u8]) -> Outcome {
         self.refuse_in_capture()?;
         self.device.check_owns("array", &from.buffer.device)?;
+        if let Some(compute) = self.shortcut(&self.device.0.group.download, &from) {
+            return compute.download_tiny(call, from, bytes);
+        }
         if bytes.len() <= self.one_piece() {
             let mut staged = PinnedArray::<u8>::new(call, &self.device, bytes.len())?;
             self.copy_bytes(call, from, staged.view_mut().write())?;

@@ -206,6 +206,7 @@ impl Queue {
     }
 
     /// Holds later work until what `event` now stands for has finished.
+    #[inline]
     pub fn wait(&self, event: &Event) -> Outcome {
         match (self, event) {
             (Self::Cpu(queue), Event::Cpu(event)) => queue.wait(event),
@@ -231,14 +232,20 @@ impl Queue {
         either!(self, queue => queue.synchronize())
     }
 
-    /// Copies between any two spaces.
+    /// Copies between any two spaces, of which both are pinned if `on_host`.
     ///
     /// # Safety
     /// The queue contract.
     #[inline]
-    pub unsafe fn copy(&self, from: usize, to: usize, bytes: usize) -> Outcome {
+    pub unsafe fn copy(&self, from: usize, to: usize, bytes: usize, on_host: bool) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { either!(self, queue => queue.copy(from, to, bytes)) }
+        unsafe {
+            match self {
+                // The driver would block the caller until it had done this copy itself.
+                Self::Cuda(queue) if on_host => queue.copy_by_kernel(from, to, bytes),
+                _ => either!(self, queue => queue.copy(from, to, bytes)),
+            }
+        }
     }
 
     /// Holds later work until the pinned `u32` at `flag` is 1.

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use buffer::{Access, Buffer, Locks, check_disjoint};
+pub(crate) use buffer::{Access, Buffer, Locks, Whole, check_disjoint};
 use parking_lot::Mutex;
 pub use probe::{DeviceInfo, LibraryInfo, Probe};
 

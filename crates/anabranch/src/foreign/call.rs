@@ -59,7 +59,7 @@ impl Foreign<'_> {
         })
     }
 
-    /// The stream's `cublasLtHandle_t`.
+    /// A `cublasLtHandle_t`, whose calls take the [stream](Self::stream) as an argument.
     #[track_caller]
     pub fn cublas_lt(&self) -> Result<*mut c_void> {
         Call::run("Foreign::cublas_lt", |_| self.queue.cuda()?.raw_cublas_lt())

@@ -103,7 +103,7 @@ impl Stream {
         Call::run("launch", |call| {
             self.device.check_owns("kernel", &kernel.device)?;
             grid.check()?;
-            if grid.blocks().contains(&0) {
+            if matches!(grid.blocks(), [0, _, _] | [_, 0, _] | [_, _, 0]) {
                 return Ok(());
             }
             let mut accesses = Accesses::default();
@@ -115,12 +115,17 @@ impl Stream {
             let name = kernel.name;
             let call = Call { name, ..call };
             match &kernel.code {
-                &Code::Cuda(function) => self.submit(call, &accesses.0, move |queue, at| {
-                    // SAFETY: the caller vouches for the kernel, whose arrays are the accesses.
-                    S::with_pointers(&saved, at, |pointers| unsafe {
-                        queue.cuda()?.launch(function, &grid, pointers)
-                    })
-                }),
+                &Code::Cuda(function) => self.submit(
+                    call,
+                    &accesses.0,
+                    #[inline(always)]
+                    move |queue, at| {
+                        // SAFETY: the caller vouches for the kernel, whose arrays are the accesses.
+                        S::with_pointers(&saved, at, |pointers| unsafe {
+                            queue.cuda()?.launch(function, &grid, pointers)
+                        })
+                    },
+                ),
                 Code::Cpu(body) => {
                     let body = body.clone();
                     self.submit(call, &accesses.0, move |queue, at| {

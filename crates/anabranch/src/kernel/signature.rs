@@ -190,7 +190,7 @@ macro_rules! tuples {
             const SIZES: &'static [usize] = &[$($P::SIZE),*];
             const HAS_TABLE: bool = false $(|| $P::IS_TABLE)*;
 
-            #[inline]
+            #[inline(always)]
             fn with_pointers<R>(saved: &Self::Saved, at: &[usize], launch: impl FnOnce(&[*const c_void]) -> R) -> R {
                 launch(&[$($P::pointer(&saved.$i, at)),*])
             }

@@ -13,6 +13,28 @@ pub(crate) struct History {
     inherited: Stamps,
     /// Adjacent ranges that cover the buffer. There is one until a view touches only a part.
     spans: SmallVec<[Span; 1]>,
+    streak: Streak,
+}
+
+/// Accesses to the whole buffer by one lane, which already comes after all that they depend on.
+#[derive(Clone, Copy, Debug, Default)]
+struct Streak {
+    lane: u32,
+    /// What the lane may do: nothing at 0, read at 1, and also write at 2.
+    rights: u8,
+    /// The numbers of its latest read and write that are not in the spans yet, or 0.
+    latest: [u64; 2],
+}
+
+impl Streak {
+    fn write(&self) -> Option<Stamp> {
+        (self.latest[1] > 0).then_some(Stamp { lane: self.lane, number: self.latest[1] })
+    }
+
+    fn read_since(&self) -> Option<Stamp> {
+        (self.latest[0] > self.latest[1])
+            .then_some(Stamp { lane: self.lane, number: self.latest[0] })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -26,7 +48,51 @@ impl History {
     #[inline]
     pub fn new(len: usize, inherited: Stamps) -> Self {
         let whole = Span { end: len, write: None, reads: Stamps::default() };
-        Self { inherited, spans: smallvec![whole] }
+        Self { inherited, spans: smallvec![whole], streak: Streak::default() }
+    }
+
+    /// Lets `lane` start a streak on a new history, unless it has other lanes' work to follow.
+    #[inline]
+    pub fn welcome(&mut self, lane: u32) {
+        if self.inherited.iter().all(|stamp| stamp.lane == lane) {
+            self.streak = Streak { lane, rights: 2, latest: [0; 2] };
+        }
+    }
+
+    /// Whether `lane` can read or write the whole buffer with nothing new to follow.
+    #[inline]
+    pub fn is_streak(&self, lane: u32, write: bool) -> bool {
+        self.streak.lane == lane && self.streak.rights > u8::from(write)
+    }
+
+    /// Like [`record`](Self::record), for all of a buffer that has one span.
+    #[inline]
+    pub fn record_all(&mut self, write: bool, stamp: Stamp) {
+        if !self.is_streak(stamp.lane, write) {
+            self.start_streak(write, stamp.lane);
+        }
+        self.streak.latest[usize::from(write)] = stamp.number;
+    }
+
+    #[inline(never)]
+    fn start_streak(&mut self, write: bool, lane: u32) {
+        // A write, which is about to be noted, hides all that came before.
+        if !write {
+            self.settle_streak();
+        }
+        self.streak = Streak { lane, rights: 1 + u8::from(write), latest: [0; 2] };
+    }
+
+    /// Moves the streak's accesses into the spans, of which there is one.
+    fn settle_streak(&mut self) {
+        if let Some(stamp) = self.streak.write() {
+            self.spans[0].record(true, stamp);
+            self.inherited.clear();
+        }
+        if let Some(stamp) = self.streak.read_since() {
+            self.spans[0].record(false, stamp);
+        }
+        self.streak.latest = [0; 2];
     }
 
     /// Reports the stamps that a read or write of `range` must follow, perhaps with repeats.
@@ -41,8 +107,14 @@ impl History {
         if range.is_empty() {
             return;
         }
-        self.inherited.iter().for_each(|&stamp| follow(Rule::BlockReuse, stamp));
         let after_write = if write { Rule::WriteAfterWrite } else { Rule::ReadAfterWrite };
+        if let Some(stamp) = self.streak.read_since().filter(|_| write) {
+            follow(Rule::WriteAfterRead, stamp);
+        }
+        if let Some(stamp) = self.streak.write() {
+            return follow(after_write, stamp);
+        }
+        self.inherited.iter().for_each(|&stamp| follow(Rule::BlockReuse, stamp));
         for span in &self.spans[self.index_of(range.start)..] {
             span.write.into_iter().for_each(|stamp| follow(after_write, stamp));
             if write {
@@ -57,20 +129,17 @@ impl History {
     /// Notes an access that has been ordered after its [`dependencies`](Self::dependencies).
     #[inline]
     pub fn record(&mut self, range: Range<usize>, write: bool, stamp: Stamp) {
-        match &mut self.spans[..] {
-            [whole] if range == (0..whole.end) => {
-                whole.record(write, stamp);
-                if write {
-                    self.inherited.clear();
-                }
-            }
+        match &self.spans[..] {
             _ if range.is_empty() => {}
+            [whole] if range == (0..whole.end) => self.record_all(write, stamp),
             _ => self.record_part(range, write, stamp),
         }
     }
 
     #[inline(never)]
     fn record_part(&mut self, range: Range<usize>, write: bool, stamp: Stamp) {
+        self.settle_streak();
+        self.streak.rights = 0;
         let first = self.split_at(range.start);
         let last = self.split_at(range.end);
         self.spans[first..last].iter_mut().for_each(|span| span.record(write, stamp));
@@ -90,6 +159,7 @@ impl History {
 
     /// Drops the stamps that nothing needs to wait for, and joins the ranges that are then alike.
     pub fn forget(&mut self, finished: impl Fn(Stamp) -> bool) {
+        self.settle_streak();
         self.inherited.remove_if(&finished);
         for span in &mut self.spans {
             span.write = span.write.filter(|&stamp| !finished(stamp));
@@ -106,6 +176,7 @@ impl History {
 
     /// If all the writes are one lane's, tracks the buffer as one range again, with the latest stamps.
     pub fn blur(&mut self) {
+        self.settle_streak();
         let (mut writes, mut reads) = (Stamps::default(), Stamps::default());
         for span in &self.spans {
             span.write.into_iter().for_each(|stamp| writes.insert(stamp));
@@ -197,10 +268,15 @@ mod tests {
             for (number, access) in (1..).zip(accesses) {
                 // From some point on, the host knows that all earlier work has finished.
                 let done = |stamp: Stamp| number > finished && stamp.number <= finished;
-                history.forget(done);
+                if number % 4 == 0 {
+                    history.forget(done);
+                }
+                let streak = access.range == (0..LEN) && history.is_streak(access.lane, access.write);
                 let mut clock = lanes[access.lane as usize].clone();
                 let mut reported = Vec::new();
-                history.dependencies(access.range.clone(), access.write, |s| reported.push(s));
+                if !streak {
+                    history.dependencies(access.range.clone(), access.write, |s| reported.push(s));
+                }
                 for stamp in reported {
                     clock.advance(stamp);
                     if stamp != earlier_owner {

@@ -58,14 +58,16 @@ pub(crate) struct Stamps(SmallVec<[Stamp; 2]>);
 impl Stamps {
     #[inline]
     pub fn insert(&mut self, stamp: Stamp) {
-        match &mut self.0[..] {
-            [only] if only.lane == stamp.lane => only.number = only.number.max(stamp.number),
-            [] => self.0.push(stamp),
-            _ => self.insert_among_others(stamp),
+        match self.0.iter_mut().take(2).find(|held| held.lane == stamp.lane) {
+            Some(held) => held.number = held.number.max(stamp.number),
+            None => self.insert_among_others(stamp),
         }
     }
 
     fn insert_among_others(&mut self, stamp: Stamp) {
+        if self.0.is_empty() {
+            return self.0.push(stamp);
+        }
         match self.0.binary_search_by_key(&stamp.lane, |held| held.lane) {
             Ok(at) => self.0[at].number = self.0[at].number.max(stamp.number),
             Err(at) => self.0.insert(at, stamp),
@@ -103,50 +105,70 @@ impl From<Stamp> for Stamps {
     }
 }
 
+/// How many lanes a clock keeps in place. The stream group and a few more fit.
+const NEAR: usize = 8;
+
 /// For each lane, the last operation that is known to come first.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Clock(SmallVec<[u64; 8]>);
+pub(crate) struct Clock {
+    near: [u64; NEAR],
+    far: Vec<u64>,
+}
 
 impl Clock {
     #[inline]
     pub fn covers(&self, stamp: Stamp) -> bool {
-        self.0.get(stamp.lane as usize).is_some_and(|&number| number >= stamp.number)
+        let lane = stamp.lane as usize;
+        self.near
+            .get(lane)
+            .or_else(|| self.far.get(lane - NEAR))
+            .is_some_and(|&number| number >= stamp.number)
     }
 
     #[inline]
     pub fn advance(&mut self, stamp: Stamp) {
         let lane = stamp.lane as usize;
-        if self.0.len() <= lane {
-            self.0.resize(lane + 1, 0);
-        }
-        self.0[lane] = self.0[lane].max(stamp.number);
+        let number = if lane < NEAR {
+            &mut self.near[lane]
+        } else {
+            &mut self.far_up_to(lane + 1 - NEAR)[lane - NEAR]
+        };
+        *number = stamp.number.max(*number);
     }
 
+    #[inline]
     pub fn merge(&mut self, other: &Self) {
-        if self.0.len() < other.0.len() {
-            self.0.resize(other.0.len(), 0);
+        let raise = |mine: &mut [u64], theirs: &[u64]| {
+            mine.iter_mut().zip(theirs).for_each(|(mine, &theirs)| *mine = theirs.max(*mine));
+        };
+        raise(&mut self.near, &other.near);
+        if !other.far.is_empty() {
+            raise(self.far_up_to(other.far.len()), &other.far);
         }
-        for (mine, &theirs) in self.0.iter_mut().zip(&other.0) {
-            *mine = theirs.max(*mine);
-        }
+    }
+
+    #[inline(never)]
+    fn far_up_to(&mut self, len: usize) -> &mut [u64] {
+        self.far.resize(len.max(self.far.len()), 0);
+        &mut self.far
     }
 
     /// Becomes a copy of `other` without giving up its storage.
     #[inline]
     pub fn assign(&mut self, other: &Self) {
-        if self.0.len() != other.0.len() {
-            self.0.resize(other.0.len(), 0);
+        self.near = other.near;
+        if !(self.far.is_empty() && other.far.is_empty()) {
+            self.far.clone_from(&other.far);
         }
-        self.0.copy_from_slice(&other.0);
     }
 
     /// Grows strictly along every chain of dependencies, so waiting for the heaviest clock first
     /// makes the waits that it implies unnecessary.
     pub fn weight(&self) -> u64 {
-        self.0.iter().sum()
+        self.near.iter().chain(&self.far).sum()
     }
 
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> {
-        (0..).zip(&self.0).map(|(lane, &number)| Stamp { lane, number })
+        (0..).zip(self.near.iter().chain(&self.far)).map(|(lane, &number)| Stamp { lane, number })
     }
 }

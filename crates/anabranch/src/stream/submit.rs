@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::Stream;
 use crate::backend::{Queue, Space};
-use crate::device::{Access, Locks};
+use crate::device::{Access, Locks, Whole};
 use crate::error::{Call, Outcome};
 use crate::memory::User;
 use crate::order::Stamp;
@@ -15,16 +15,63 @@ impl Stream {
     /// `enqueue` gets the address at which each access starts. It may rely on the queue contract for
     /// those ranges: each is valid and ordered against all other work, and stays so until this has
     /// finished. Whether two of them overlap is for the caller to know.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit<F>(&self, call: Call, accesses: &[Access], enqueue: F) -> Outcome
     where
         F: Fn(&Queue, &[usize]) -> Outcome + Send + Sync + 'static,
     {
-        match self.active_recording() {
-            Some(recording) => recording.add(call, accesses, std::sync::Arc::new(enqueue)),
-            // Lent, since it may own users' values, which must not be dropped under the locks.
-            None => self.issue(call, accesses, None, &enqueue).map(drop),
+        if let Some(recording) = self.active_recording() {
+            return recording.add(call, accesses, std::sync::Arc::new(enqueue));
         }
+        // Lent, since it may own users' values, which must not be dropped under the locks.
+        let enqueue = &enqueue;
+        let direct = match accesses.len() {
+            1 => self.issue_directly::<1>(accesses, enqueue),
+            2 => self.issue_directly::<2>(accesses, enqueue),
+            3 => self.issue_directly::<3>(accesses, enqueue),
+            4 => self.issue_directly::<4>(accesses, enqueue),
+            _ => None,
+        };
+        direct.unwrap_or_else(|| self.issue(call, accesses, None, enqueue).map(drop))
+    }
+
+    /// What [`issue`](Self::issue) comes to for `N` whole arrays that no other thread is using,
+    /// when nothing is watching. In any other case it does nothing.
+    #[inline]
+    fn issue_directly<const N: usize>(
+        &self,
+        accesses: &[Access],
+        enqueue: &impl Fn(&Queue, &[usize]) -> Outcome,
+    ) -> Option<Outcome> {
+        let (core, lane) = (&*self.device.0, &*self.lane);
+        let timelines = &*core.timelines;
+        let accesses: &[Access; N] = accesses.try_into().ok()?;
+        if core.config.debug_sync || timelines.recorder.is_on() {
+            return None;
+        }
+        self.check_usable().ok()?;
+        let mut turn = timelines.turn(lane);
+        let (mut locks, mut addresses) = ([const { None }; N], [0; N]);
+        let mut touches_host = false;
+        for (index, access) in accesses.iter().enumerate() {
+            if access.buffer.device != self.device {
+                return None;
+            }
+            let (lock, address) = Whole::try_lock(access, lane.index, |stamp| turn.follow(stamp))?;
+            (locks[index], addresses[index]) = (Some(lock), address);
+            touches_host |= access.buffer.space == Space::Pinned;
+        }
+        if let Err(cause) = turn.wait() {
+            return Some(Err(cause));
+        }
+        let enqueued = enqueue(&lane.queue, &addresses);
+        let stamp = turn.advance();
+        for (access, lock) in accesses.iter().zip(&mut locks) {
+            if let Some(lock) = lock {
+                lock.record(access.write, stamp);
+            }
+        }
+        Some(enqueued.and_then(|()| turn.mark_if_shared(touches_host)))
     }
 
     #[inline]

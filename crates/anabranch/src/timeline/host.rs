@@ -26,8 +26,14 @@ impl Timelines {
             Signal::Queue => lane.queue.synchronize().map(|()| stamp.number)?,
             Signal::Mark(number, event) => event.synchronize().map(|()| number)?,
         };
+        self.seen(Stamp { number, ..stamp })
+    }
+
+    /// Notes that the host has waited for the operation, and seen it finish.
+    pub fn seen(&self, stamp: Stamp) -> Outcome {
+        let lane = self.lane(stamp.lane);
         lane.host_waits.fetch_add(1, Ordering::Relaxed);
-        self.learn(lane, number);
+        self.learn(lane, stamp.number);
         self.health()
     }
 

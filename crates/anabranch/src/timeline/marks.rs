@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use super::{Lane, bump};
 use crate::backend::Event;
@@ -21,18 +22,19 @@ pub(super) struct Mark {
 
 #[derive(Default)]
 pub(super) struct Marks {
-    /// In rising order. A mark leaves only after its operation has finished.
-    pub live: VecDeque<Mark>,
-    spare: Vec<Mark>,
+    /// In rising order. The oldest becomes the newest once its operation has finished.
+    pub live: VecDeque<Box<Mark>>,
 }
 
 impl Marks {
     /// The earliest mark at or after operation `number`.
+    #[inline]
     pub fn covering(&self, number: u64) -> Option<&Mark> {
-        match self.live.back() {
-            Some(latest) if latest.number == number => Some(latest),
-            _ => self.live.get(self.live.partition_point(|mark| mark.number < number)),
-        }
+        let mark = match self.live.back() {
+            Some(latest) if latest.number == number => latest,
+            _ => self.live.get(self.live.partition_point(|mark| mark.number < number))?,
+        };
+        Some(mark)
     }
 
     /// Marks the last operation that `lane` has enqueued, unless that has been done.
@@ -42,46 +44,54 @@ impl Marks {
         if self.live.back().is_some_and(|mark| mark.number >= number) {
             return Ok(());
         }
-        let mut mark = match self.spare.pop() {
-            Some(mark) => mark,
-            None => self.replenish(lane)?,
-        };
-        lane.queue.record(&mark.event)?;
-        bump(&lane.records);
-        mark.number = number;
-        mark.clock.assign(clock);
-        self.live.push_back(mark);
+        if !self.oldest_is_free(lane) {
+            self.replenish(lane)?;
+        }
+        if let Some(mut oldest) = self.live.pop_front() {
+            lane.queue.record(&oldest.event)?;
+            bump(&lane.records);
+            oldest.number = number;
+            oldest.clock.assign(clock);
+            self.live.push_back(oldest);
+        }
         Ok(())
     }
 
+    #[inline]
+    fn oldest_is_free(&self, lane: &Lane) -> bool {
+        let free = self.live.front().is_some_and(|mark| {
+            mark.number <= lane.finished() && Arc::strong_count(&mark.event) == 1
+        });
+        // Orders the last user's reads of the event before its reuse.
+        fence(Ordering::Acquire);
+        free
+    }
+
+    /// Puts a free mark first.
     #[inline(never)]
-    fn replenish(&mut self, lane: &Lane) -> Outcome<Mark> {
+    fn replenish(&mut self, lane: &Lane) -> Outcome {
         if self.live.len() % BATCH == BATCH - 1 {
             let middle = &self.live[self.live.len() / 2];
             if middle.number > lane.finished() && middle.event.is_done()? {
                 lane.finish(middle.number);
             }
         }
-        let finished = lane.finished();
-        let retired = self.live.drain(..self.live.partition_point(|mark| mark.number <= finished));
-        // `get_mut`, unlike a look at the count, also orders the last user's reads before our reuse.
-        self.spare.extend(
-            retired.filter_map(|mut mark| Arc::get_mut(&mut mark.event).is_some().then_some(mark)),
-        );
-        match self.spare.pop() {
-            Some(mark) => Ok(mark),
-            None => Ok(Mark {
-                number: 0,
-                event: Arc::new(lane.queue.event()?),
-                clock: Clock::default(),
-            }),
+        if !self.oldest_is_free(lane) {
+            // If it has finished, someone else has its event.
+            if self.live.front().is_some_and(|mark| mark.number <= lane.finished()) {
+                self.live.pop_front();
+            }
+            let event = Arc::new(lane.queue.event()?);
+            self.live.push_front(Box::new(Mark { number: 0, event, clock: Clock::default() }));
         }
+        Ok(())
     }
 }
 
 impl Lane {
     /// Runs `look` on the earliest mark at or after operation `number`, which is recorded now if
     /// there is none. Gives `None` if the operation is known to have finished.
+    #[inline]
     pub(super) fn with_mark<R>(
         &self,
         number: u64,

@@ -28,7 +28,7 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Timelines {
-    #[inline]
+    #[inline(always)]
     pub fn turn<'a>(&'a self, lane: &'a Lane) -> Turn<'a> {
         let mut state = lane.turn.lock();
         state.needs.clear();
@@ -57,7 +57,7 @@ impl Lane {
 
 impl Turn<'_> {
     /// Notes that the operation must come after `stamp`.
-    #[inline]
+    #[inline(always)]
     pub fn follow(&mut self, stamp: Stamp) {
         if stamp.lane != self.lane.index
             && !self.state.clock.covers(stamp)
@@ -68,7 +68,7 @@ impl Turn<'_> {
     }
 
     /// Enqueues the fewest waits that put the lane after all that it must follow.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self) -> Outcome {
         if !self.state.active {
             self.state.active = true;
@@ -79,33 +79,41 @@ impl Turn<'_> {
 
     #[inline(never)]
     fn wait_for_needs(&mut self) -> Outcome {
-        let State { clock, needs, ranked, learned, waited, .. } = &mut *self.state;
+        self.state.waited.clear();
+        if let [only] = self.state.needs[..] {
+            return self.wait_for(only);
+        }
+        let State { needs, ranked, .. } = &mut *self.state;
         ranked.clear();
-        waited.clear();
         for &need in needs.iter() {
-            let producer = self.timelines.lane(need.lane);
-            let weight = match needs.len() {
-                1 => None,
-                _ => producer.with_mark(need.number, |mark| mark.clock.weight())?,
-            };
+            let weight = self
+                .timelines
+                .lane(need.lane)
+                .with_mark(need.number, |mark| mark.clock.weight())?;
             ranked.push((weight.unwrap_or(0), need));
         }
-        ranked.sort_unstable_by_key(|&(weight, _)| std::cmp::Reverse(weight));
-        for &(_, need) in ranked.iter() {
-            if clock.covers(need) {
-                continue;
+        ranked.sort_unstable_by_key(|&(weight, _)| weight);
+        while let Some((_, need)) = self.state.ranked.pop() {
+            if !self.state.clock.covers(need) {
+                self.wait_for(need)?;
             }
-            let event = self.timelines.lane(need.lane).with_mark(need.number, |mark| {
-                learned.assign(&mark.clock);
-                learned.advance(Stamp { lane: need.lane, number: mark.number });
-                mark.event.clone()
-            })?;
-            if let Some(event) = event {
-                self.lane.queue.wait(&event)?;
-                bump(&self.lane.waits);
-                clock.merge(learned);
-                waited.insert(need);
-            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn wait_for(&mut self, need: Stamp) -> Outcome {
+        let State { clock, learned, waited, .. } = &mut *self.state;
+        let mark = self.timelines.lane(need.lane).with_mark(need.number, |mark| {
+            learned.assign(&mark.clock);
+            (mark.number, mark.event.clone())
+        })?;
+        if let Some((number, event)) = mark {
+            self.lane.queue.wait(&event)?;
+            bump(&self.lane.waits);
+            clock.merge(learned);
+            clock.advance(Stamp { number, ..need });
+            waited.insert(need);
         }
         Ok(())
     }
@@ -125,7 +133,7 @@ impl Turn<'_> {
 
     /// Leaves a mark if some other timeline may come to wait for the operation. Reading a stale
     /// flag here is harmless: a mark that turns out to be missing is recorded late.
-    #[inline]
+    #[inline(always)]
     pub fn mark_if_shared(&mut self, touches_host: bool) -> Outcome {
         let shared = self.timelines.is_shared()
             || self.lane.borrowed

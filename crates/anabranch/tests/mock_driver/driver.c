@@ -101,6 +101,11 @@ int cuStreamWaitValue32_v2(Object *stream, void *flag) {
     return enqueue(stream, (Work){HOLD, .from = flag});
 }
 #endif
+static void raise_flag(void *flag) { __atomic_store_n((unsigned *)flag, 1, __ATOMIC_RELEASE); }
+int cuStreamWriteValue32_v2(Object *stream, void *flag) {
+    ENTER_CONTEXT;
+    return enqueue(stream, (Work){CALL, raise_flag, flag});
+}
 
 CREATE(cuEventCreate, "event")
 DESTROY(cuEventDestroy_v2, "event")

@@ -48,6 +48,48 @@ fn a_large_copy_is_ordered_like_any_other() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn copies_between_pinned_arrays_do_not_block() -> Result<()> {
+    let device = device();
+    let [s] = streams(&device);
+    let (mut from, mut to) = (device.pinned::<u8>(70_000)?, device.pinned_from(&[0u8; 70_000])?);
+    for (start, at, len) in [(0, 0, 66_003), (1, 66_005, 3000)] {
+        let stalled = stall(&s);
+        s.sequence(&mut from, 1)?;
+        s.copy(&from.slice(start..start + len)?, &mut to.slice_mut(at..at + len)?)?;
+        stalled.open();
+        let to = to.read()?;
+        assert!((0..len).all(|i| to[at + i] == (start + i + 1) as u8) && to[at + len] == 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn tiny_copies_are_right_and_never_wait_behind_other_work() -> Result<()> {
+    let device = device();
+    device.reserve_pinned(2 * MIB)?;
+    let group = device.streams();
+    let (upload, compute, download) = (group.upload(), group.compute(), group.download());
+    let (mut x, mut back) = (compute.zeros::<u8>(4096)?, [0; 4096]);
+    for len in [1, 1023, 4096] {
+        upload.upload(&[len as u8; 4096][..len], &mut x.slice_mut(..len)?)?;
+        compute.add_scalar(&mut x, 1)?;
+        download.download(&x.slice(..len)?, &mut back[..len])?;
+        assert!(back[..len].iter().all(|&byte| byte == (len + 1) as u8));
+    }
+    assert_eq!(device.counters().event_records == 0, device.is_gpu());
+
+    let stalled = stall(&compute);
+    upload.upload(&[5; 4096], &mut x)?;
+    download.download(&x, &mut back)?;
+    assert_eq!(back, [5; 4096]);
+    compute.add_scalar(&mut x, 1)?;
+    stalled.open_soon();
+    download.download(&x, &mut back)?;
+    assert_eq!(back, [6; 4096]);
+    Ok(())
+}
+
 /// Each ordered pair of two openings of the device under test, and of it and the CPU.
 fn pairs() -> Vec<[Device; 2]> {
     let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);

@@ -71,7 +71,9 @@ fn gpu_only_each_stream_has_its_own_handles_bound_to_it() -> Result<()> {
     let main = device.streams().compute();
     let (first, of_aux) = (handles(&main)?, main.with_aux(handles)?);
     assert_eq!(handles(&main)?, first);
-    assert!(first.iter().zip(of_aux).all(|(&mine, theirs)| !mine.is_null() && mine != theirs));
+    assert!(!first.contains(&null_mut()) && !of_aux.contains(&null_mut()));
+    // cuBLASLt's handles belong to no stream, and the library may give out one for all.
+    assert!((0..3).all(|at| first[at] != of_aux[at]), "{first:?} {of_aux:?}");
     Ok(())
 }
 

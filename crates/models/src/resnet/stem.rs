@@ -13,11 +13,11 @@ pub(super) const SIDE: usize = 224;
 pub(super) const FOLDED: [usize; 2] = [SIDE / 2 + 3, SIDE / 2 + 4];
 /// A cell holds its four pixels' RGB values, row by row, then four zeros.
 pub(super) const CELL: usize = 16;
+/// The cells that count as one pixel.
+const JOINED: usize = 2;
 
 /// The same convolution for folded images: `[outputs, channels, rows, columns]`, filter and bias.
 pub(super) fn fold(stem: &ConvWeights) -> ([usize; 4], Vec<f32>, Vec<f32>) {
-    #[allow(non_snake_case)]
-    let JOINED: usize = std::env::var("JOINED").map_or(2, |v| v.parse().unwrap());
     let columns = 4 + JOINED;
     let mut filter = vec![0.0; JOINED * stem.out_channels * 4 * columns * CELL];
     for neighbour in 0..JOINED {

@@ -16,6 +16,7 @@ const PIECE: usize = 256;
 
 /// The lists are indexed by element size as a power of two, by `NumberKind` or by `FloatKind`.
 pub(super) struct Builtins {
+    copy: Function,
     fill: Vec<Function>,
     fill_piece: Function,
     sequence: Vec<Function>,
@@ -42,6 +43,7 @@ impl Context {
         };
         let (numbers, floats) = ("I8 I16 I32 I64 U8 U16 U32 U64 F16 Bf16 F32 F64", "F32 F16 Bf16");
         let builtins = Builtins {
+            copy: self.function(module, "copy")?,
             fill: family("fill", "u8 u16 u32 u64")?,
             fill_piece: self.function(module, "fill_piece")?,
             sequence: family("sequence", numbers)?,
@@ -156,6 +158,14 @@ impl Queue {
                 }
             }
         }
+    }
+
+    /// # Safety
+    /// The queue contract.
+    pub unsafe fn copy_by_kernel(&self, from: usize, to: usize, bytes: usize) -> Outcome {
+        let kernel = self.context.builtins()?.copy;
+        // SAFETY: the caller's promise.
+        unsafe { launch!(self, kernel, self.resident(bytes / 16), from, to, bytes) }
     }
 
     /// # Safety

@@ -117,7 +117,7 @@ impl Context {
     }
 
     /// Makes the context current on this thread, until the result is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self) -> Outcome<Entered> {
         self.process.check()?;
         // SAFETY: the calls store one handle, and install a context that is never released.

@@ -68,6 +68,7 @@ impl Queue {
         unsafe { self.context.enter()?.cuEventRecord(event.raw, self.raw) }.map_err(Into::into)
     }
 
+    #[inline]
     pub fn wait(&self, event: &Event) -> Outcome {
         // SAFETY: both handles are alive.
         unsafe { self.context.enter()?.cuStreamWaitEvent(self.raw, event.raw, 0) }
@@ -93,6 +94,16 @@ impl Queue {
             .map_err(Into::into)
     }
 
+    /// Stores 1 in the pinned `u32` at `flag`, once the host can see all earlier work.
+    ///
+    /// # Safety
+    /// The queue contract, except that the host may load the flag atomically.
+    pub unsafe fn raise(&self, flag: usize) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.enter()?.cuStreamWriteValue32_v2(self.raw, flag, 1, 0) }
+            .map_err(Into::into)
+    }
+
     /// # Safety
     /// The queue contract, except that the host may store to the flag atomically.
     pub unsafe fn hold(&self, flag: usize) -> Outcome {
@@ -105,15 +116,15 @@ impl Queue {
     /// # Safety
     /// The queue contract for all that the kernel does. `function` is this device's, `grid` has been
     /// checked, and `parameters` points at a value for each of the kernel's.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn launch(
         &self,
         function: Function,
         grid: &Grid,
         parameters: &[*const c_void],
     ) -> Outcome {
-        let ([x, y, z], [i, j, k]) =
-            (grid.blocks().map(|n| n as u32), grid.threads().map(|n| n as u32));
+        let ([x, y, z], [i, j, k]) = (grid.blocks(), grid.threads());
+        let (x, y, z, i, j, k) = (x as u32, y as u32, z as u32, i as u32, j as u32, k as u32);
         let (shared, extra) = (grid.shared_bytes() as u32, std::ptr::null_mut());
         let driver = self.context.enter()?;
         // SAFETY: the caller's promise.

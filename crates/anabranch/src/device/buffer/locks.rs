@@ -103,3 +103,43 @@ impl<'a> Locks<'a> {
         }
     }
 }
+
+/// The lock of a buffer that an operation uses all of, in the cases that need the least work.
+pub(crate) struct Whole<'a>(MutexGuard<'a, State>);
+
+impl<'a> Whole<'a> {
+    /// Reports what `lane` must follow, and gives the buffer's address.
+    #[inline(always)]
+    pub fn try_lock(
+        access: &Access<'a>,
+        lane: u32,
+        follow: impl FnMut(Stamp),
+    ) -> Option<(Self, usize)> {
+        let Access { buffer, range, write } = access;
+        if *range != (0..buffer.bytes) {
+            return None;
+        }
+        let whole = Self(buffer.state.try_lock()?);
+        let (address, _) = whole.0.block.filter(|_| !buffer.refuses(*write))?;
+        (whole.0.history.is_streak(lane, *write) || whole.look(access, follow))
+            .then_some((whole, address))
+    }
+
+    #[inline(never)]
+    fn look(&self, access: &Access, mut follow: impl FnMut(Stamp)) -> bool {
+        let simple = self.0.history.span_count() == 1;
+        if simple {
+            self.0.history.conflicts(0..access.buffer.bytes, access.write, |rule, stamp| {
+                if rule.holds() {
+                    follow(stamp);
+                }
+            });
+        }
+        simple
+    }
+
+    #[inline(always)]
+    pub fn record(&mut self, write: bool, stamp: Stamp) {
+        self.0.history.record_all(write, stamp);
+    }
+}

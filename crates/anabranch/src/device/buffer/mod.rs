@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-pub(crate) use locks::Locks;
+pub(crate) use locks::{Locks, Whole};
 
 use super::Device;
 use crate::backend::Space;
@@ -106,7 +106,11 @@ impl Buffer {
             }
             None => (None, Stamps::default()),
         };
-        Ok(Arc::new(Self::assemble(origin, device, space, bytes, block, inherited)))
+        let mut buffer = Self::assemble(origin, device, space, bytes, block, inherited);
+        if let Some(User::Stream(lane)) = user {
+            buffer.state.get_mut().history.welcome(lane.index);
+        }
+        Ok(Arc::new(buffer))
     }
 
     #[track_caller]

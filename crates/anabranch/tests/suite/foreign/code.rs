@@ -197,7 +197,7 @@ fn gpu_only_handles_belong_to_a_stream_and_a_capture_has_one_workspace() {
     // SAFETY: nothing is enqueued.
     let handles = |stream: &Stream| unsafe {
         stream.foreign("handles", (), |foreign, ()| {
-            Ok([foreign.stream()?, foreign.cublas()?, foreign.cublas_lt()?, foreign.cudnn()?])
+            Ok([foreign.stream()?, foreign.cublas()?, foreign.cudnn()?])
         })
     };
     let (mine, theirs) = (handles(&first).unwrap(), handles(&second).unwrap());

@@ -145,6 +145,12 @@ FILL(u8) FILL(u16) FILL(u32) FILL(u64)
 NUMBER(I8) NUMBER(I16) NUMBER(I32) NUMBER(I64) NUMBER(U8) NUMBER(U16) NUMBER(U32) NUMBER(U64)
 NUMBER(F16) NUMBER(Bf16) NUMBER(F32) NUMBER(F64)
 
+KERNEL copy(const u8* from, u8* to, u64 len) {
+    u64 packets = ((u64)from | (u64)to) % 16 == 0 ? len / 16 : 0;
+    EACH(p, packets) ((uint4*)to)[p] = ((const uint4*)from)[p];
+    EACH(i, len - 16 * packets) to[16 * packets + i] = from[16 * packets + i];
+}
+
 // Writes the first `used` bytes of `piece` at `len` places that lie `stride` bytes apart.
 struct Piece { u8 bytes[256]; };
 KERNEL fill_piece(u8* to, u64 len, u64 stride, u64 used, Piece piece) {

@@ -44,6 +44,7 @@ functions! {
         fn cuStreamSynchronize(stream: Handle);
         fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
         fn cuStreamWaitValue32_v2(stream: Handle, address: usize, value: u32, flags: c_int);
+        fn cuStreamWriteValue32_v2(stream: Handle, address: usize, value: u32, flags: c_uint);
         fn cuEventCreate(event: *mut Handle, flags: c_int);
         fn cuEventDestroy_v2(event: Handle);
         fn cuEventRecord(event: Handle, stream: Handle);
