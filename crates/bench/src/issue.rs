@@ -14,7 +14,8 @@ use crate::{Sampler, noise, sampler};
 pub const CHAINS: usize = 8;
 /// The kernels in each of them.
 pub const CHAIN_LENGTH: usize = 50;
-const LAUNCHES: usize = 2000;
+/// The launches in one sample.
+pub const LAUNCHES: usize = 500;
 
 /// Operands on which the kernel has run once, rightly.
 fn checked(tiny: &Tiny, stream: Stream) -> Result<(Stream, Operands)> {

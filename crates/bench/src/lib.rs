@@ -13,7 +13,8 @@ mod transfer;
 use anabranch::Config;
 use anyhow::Result;
 pub use issue::{
-    CHAIN_LENGTH, CHAINS, alloc_among, capture_nodes, launch_on_streams, launch_on_threads,
+    CHAIN_LENGTH, CHAINS, LAUNCHES, alloc_among, capture_nodes, launch_on_streams,
+    launch_on_threads,
 };
 pub use models::resnet50_memory;
 pub use timing::{Sampler, medians, noise, sampler};

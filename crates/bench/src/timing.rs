@@ -24,12 +24,12 @@ pub fn sampler<S: 'static>(
 }
 
 /// Samples each in turn, after one round of warming up, and gives their medians. There are at least
-/// 3 rounds, and up to 101 while `budget` lasts.
+/// 3 rounds, and up to 401 while `budget` lasts.
 pub fn medians(samplers: &mut [Sampler], budget: Duration) -> Result<Vec<f64>> {
     samplers.iter_mut().try_for_each(|sampler| sampler().map(drop))?;
     let mut samples = vec![Vec::new(); samplers.len()];
     let start = Instant::now();
-    for round in (0..101).take_while(|&round| round < 3 || start.elapsed() < budget) {
+    for round in (0..401).take_while(|&round| round < 3 || start.elapsed() < budget) {
         // Each goes first equally often.
         for index in
             (0..samplers.len()).map(|index| (index + round) % samples.len()).collect::<Vec<_>>()

@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use std::time::Instant;
 
 use anabranch_bench::{
-    CHAIN_LENGTH, CHAINS, LARGE_BYTES, Sampler, TINY_LEN, TINY_SOURCE, noise, sampler,
+    CHAIN_LENGTH, CHAINS, LARGE_BYTES, LAUNCHES, Sampler, TINY_LEN, TINY_SOURCE, noise, sampler,
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use cudarc::driver::{DevicePtr, result, sys};
@@ -86,7 +86,7 @@ impl Raw {
 pub fn launch(busy: bool) -> Result<Sampler> {
     let mut others: Vec<_> =
         (0..if busy { 2 } else { 0 }).map(|_| Raw::checked()).collect::<Result<_>>()?;
-    let mut launches = sampler(Raw::checked()?, 2000, Raw::forward, Raw::finish);
+    let mut launches = sampler(Raw::checked()?, LAUNCHES, Raw::forward, Raw::finish);
     Ok(Box::new(move || others.iter_mut().try_for_each(Raw::forward).and_then(|()| launches())))
 }
 
@@ -99,9 +99,9 @@ pub fn launch_on_threads(count: usize) -> Result<Sampler> {
             ready.wait();
             bound?;
             let start = Instant::now();
-            (0..2000).try_for_each(|_| raw.forward())?;
+            (0..LAUNCHES).try_for_each(|_| raw.forward())?;
             raw.finish()?;
-            Ok(start.elapsed().as_secs_f64() * 1e6 / (count * 2000) as f64)
+            Ok(start.elapsed().as_secs_f64() * 1e6 / (count * LAUNCHES) as f64)
         };
         std::thread::scope(|scope| {
             let threads: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(|| work(lane))).collect();
@@ -131,7 +131,7 @@ pub fn ping_pong() -> Result<Sampler> {
     };
     (0..100).try_for_each(|_| round(&mut raw))?;
     raw.owner.check(&raw.owner.a, 200)?;
-    Ok(sampler(raw, 1000, round, Raw::finish))
+    Ok(sampler(raw, LAUNCHES / 2, round, Raw::finish))
 }
 
 pub fn upload_pinned() -> Result<Sampler> {

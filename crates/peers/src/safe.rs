@@ -3,7 +3,9 @@
 use std::hint::black_box;
 use std::sync::Arc;
 
-use anabranch_bench::{LARGE_BYTES, Sampler, TINY_LEN, TINY_SOURCE, check_tiny, noise, sampler};
+use anabranch_bench::{
+    LARGE_BYTES, LAUNCHES, Sampler, TINY_LEN, TINY_SOURCE, check_tiny, noise, sampler,
+};
 use anyhow::{Result, ensure};
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg, sys,
@@ -74,7 +76,7 @@ pub fn launch(tracked: bool) -> Result<Sampler> {
     let mut tiny = Tiny::new(tracked)?;
     tiny.launch()?;
     tiny.check(&tiny.c, 1)?;
-    Ok(sampler(tiny, 2000, Tiny::launch, |tiny| Ok(tiny.stream.synchronize()?)))
+    Ok(sampler(tiny, LAUNCHES, Tiny::launch, |tiny| Ok(tiny.stream.synchronize()?)))
 }
 
 /// On one stream and with tracking off, which is cudarc's fastest.

@@ -128,7 +128,8 @@ impl Stream {
             };
             self.issue(call, std::slice::from_ref(&own), None, copy).map(drop)
         };
-        lender.issue(call, &loan, None, lend).map(drop)
+        lender.issue(call, &loan, None, lend)?;
+        if own.write { self.share_fate(call, &lender.device, &[own]) } else { Ok(()) }
     }
 }
 

@@ -39,9 +39,11 @@ impl Stream {
         let to = to.as_view_mut();
         Call::run("upload", |call| {
             check_len("the destination", values.len(), to.len())?;
-            let to = to.write();
-            let compute = self.shortcut(&self.device.0.group.upload, &to);
-            compute.as_ref().unwrap_or(self).stage_in(call, super::bytes_of(values), to)
+            let (bytes, to) = (super::bytes_of(values), to.write());
+            match self.shortcut(&self.device.0.group.upload, &to) {
+                Some(compute) => compute.upload_tiny(call, bytes, to).map(|at| self.delegate(at)),
+                None => self.stage_in(call, bytes, to),
+            }
         })
     }
 
@@ -119,8 +121,10 @@ impl Stream {
     pub(crate) fn stage_out(&self, call: Call, from: Access, bytes: &mut [u8]) -> Outcome {
         self.refuse_in_capture()?;
         self.device.check_owns("array", &from.buffer.device)?;
-        if let Some(compute) = self.shortcut(&self.device.0.group.download, &from) {
-            return compute.download_tiny(call, from, bytes);
+        if let Some(compute) = self.shortcut(&self.device.0.group.download, &from)
+            && compute.download_tiny(call, &from, bytes)?
+        {
+            return Ok(());
         }
         if bytes.len() <= self.one_piece() {
             let mut staged = PinnedArray::<u8>::new(call, &self.device, bytes.len())?;

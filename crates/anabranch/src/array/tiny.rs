@@ -3,18 +3,19 @@
 //! Such a copy takes less time than handing over from one stream to another. So the copy streams leave
 //! it to the compute stream, if that delays neither the copy nor anything else.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::PinnedArray;
 use crate::backend::Space;
 use crate::backend::cpu::slice;
-use crate::device::Access;
+use crate::device::{Access, MAILBOX};
 use crate::error::{Call, Outcome};
-use crate::memory::User;
+use crate::order::Stamp;
 use crate::stream::Stream;
 use crate::timeline::Lane;
 
-const TINY: usize = 4 << 10;
+/// The rest of the mailbox holds a flag.
+const TINY: usize = MAILBOX / 2;
 /// How often the host looks for a download's flag before it asks the driver, which reports faults.
 const LOOKS: usize = 2000;
 
@@ -50,38 +51,71 @@ impl Stream {
             .then(|| Stream::permanent(&self.device, compute))
     }
 
-    /// Downloads, and learns of the end from a flag behind the bytes, which is sooner than from the driver.
-    pub(super) fn download_tiny(&self, call: Call, from: Access, bytes: &mut [u8]) -> Outcome {
-        let (len, flag_offset) = (bytes.len(), bytes.len().next_multiple_of(size_of::<u32>()));
-        let mut staged =
-            PinnedArray::<u8>::new(call, &self.device, flag_offset + size_of::<u32>())?;
-        let to = staged.view_mut().write();
-        let address = to.buffer.address(User::Host)?;
-        // SAFETY: the flag is aligned, in a block that is idle and ours until this returns.
-        let flag = unsafe {
-            AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(address + flag_offset))
-        };
+    /// Hands the bytes to the driver, which puts so few straight into the stream.
+    pub(super) fn upload_tiny(&self, call: Call, bytes: &[u8], to: Access) -> Outcome<Stamp> {
+        // The caller's memory may be pinned, and the driver would then read it after this returns.
+        let mut pageable = [MaybeUninit::<u8>::uninit(); TINY];
+        let pageable = &mut pageable[..bytes.len()];
+        pageable.iter_mut().zip(bytes).for_each(|(copy, &byte)| *copy = MaybeUninit::new(byte));
+        // SAFETY: the copy writes the one access, from the stack, which is not pinned.
+        self.issue(call, &[to], None, |queue, at| unsafe {
+            queue.cuda()?.upload(pageable.as_ptr().cast(), at[0], bytes.len())
+        })
+    }
+
+    /// Notes an upload that this stream has left to the compute stream.
+    pub(super) fn delegate(&self, upload: Stamp) {
+        self.lane.delegated.fetch_max(upload.number, Ordering::Relaxed);
+    }
+
+    /// Makes the stream's own work include the uploads that it has left to the compute stream. Arrays
+    /// need none of this; it is for those who wait for the stream itself.
+    pub(crate) fn catch_up(&self, call: Call) -> Outcome {
+        let number = self.lane.delegated.load(Ordering::Relaxed);
+        let upload = Stamp { lane: self.device.0.group.compute.index, number };
+        if self.device.0.timelines.is_finished(upload) || self.lane.has_waited_for(upload) {
+            return Ok(());
+        }
+        self.follow(call, &self.device, upload)
+    }
+
+    /// Downloads through the device's mailbox, and learns of the end from a flag there, which is
+    /// sooner than from the driver. Does nothing and gives `false` if the mailbox is in use.
+    pub(super) fn download_tiny(
+        &self,
+        call: Call,
+        from: &Access,
+        bytes: &mut [u8],
+    ) -> Outcome<bool> {
+        let Some(mut mailbox) = self.device.0.mailbox.try_lock() else { return Ok(false) };
+        // After a failure the device might still write there, so it is put back only on success.
+        let Some(address) = mailbox.take() else { return Ok(false) };
+        // SAFETY: the flag is aligned, in memory that lives as long as the device and is idle.
+        let flag =
+            unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(address + TINY)) };
         flag.store(0, Ordering::Release);
-        // SAFETY: the copy and the flag lie in the two accesses, and the host only loads the flag.
-        let stamp = self.issue(call, &[from, to], None, |queue, at| unsafe {
-            queue.copy(at[0], at[1], len, variant() == 2)?;
-            if variant() == 3 {
-                return Ok(());
+        // SAFETY: the copy reads the one access. The mailbox is ours, and we only load its flag.
+        let stamp = self.issue(call, std::slice::from_ref(from), None, |queue, at| unsafe {
+            if variant() == 2 {
+                queue.cuda()?.copy_by_kernel(at[0], address, bytes.len())?;
+            } else {
+                queue.cuda()?.download(at[0], address, bytes.len())?;
             }
-            queue.cuda()?.raise(at[1] + flag_offset)
+            queue.cuda()?.raise(address + TINY)
         })?;
         let raised = || {
             std::hint::spin_loop();
             flag.load(Ordering::Acquire) == 1
         };
         let timelines = &self.device.0.timelines;
-        if variant() != 3 && (0..LOOKS).any(|_| raised()) {
+        if (0..LOOKS).any(|_| raised()) {
             timelines.seen(stamp)?
         } else {
             timelines.wait(stamp)?
         }
-        // SAFETY: the copy has finished, and nobody else knows the block.
-        bytes.copy_from_slice(unsafe { slice(address, len) });
-        Ok(())
+        // SAFETY: the copy has finished.
+        bytes.copy_from_slice(unsafe { slice(address, bytes.len()) });
+        *mailbox = Some(address);
+        Ok(true)
     }
 }

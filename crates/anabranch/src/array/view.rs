@@ -23,10 +23,10 @@ pub struct View<'a, T> {
 /// A range of an array that operations may write. Work on disjoint views is independent.
 pub struct ViewMut<'a, T>(pub(super) View<'a, T>);
 
-pub trait Sealed {}
+pub trait Sealed<T> {}
 
 /// What an operation can read: an array, a pinned array or a view.
-pub trait AsView<T>: Sealed {
+pub trait AsView<T>: Sealed<T> {
     /// All the elements.
     fn as_view(&self) -> View<'_, T>;
 }
@@ -196,7 +196,7 @@ impl<T> fmt::Debug for ViewMut<'_, T> {
     }
 }
 
-impl<T> Sealed for View<'_, T> {}
+impl<T> Sealed<T> for View<'_, T> {}
 
 impl<T> AsView<T> for View<'_, T> {
     fn as_view(&self) -> View<'_, T> {
@@ -204,7 +204,7 @@ impl<T> AsView<T> for View<'_, T> {
     }
 }
 
-impl<T> Sealed for ViewMut<'_, T> {}
+impl<T> Sealed<T> for ViewMut<'_, T> {}
 
 impl<T> AsView<T> for ViewMut<'_, T> {
     fn as_view(&self) -> View<'_, T> {
@@ -293,7 +293,7 @@ macro_rules! owner {
             }
         }
 
-        impl<T> crate::array::view::Sealed for $name<T> {}
+        impl<T> crate::array::view::Sealed<T> for $name<T> {}
 
         impl<T> AsView<T> for $name<T> {
             #[inline]

@@ -84,7 +84,7 @@ impl Backend {
     /// Finds the fastest way to solve `problem`, timing candidates in memory from `scratch`.
     pub fn plan(&self, problem: &Problem, scratch: &mut dyn Scratch) -> Outcome<Plan> {
         Ok(match self {
-            Self::Cpu(_) => Plan::Cpu(*problem),
+            Self::Cpu(_) => cpu::check_problem(problem).map(|()| Plan::Cpu(*problem))?,
             Self::Cuda(gpu) => Plan::Cuda(gpu.plan(problem, scratch)?),
         })
     }

@@ -21,6 +21,8 @@ use crate::memory::{MemoryReport, MemoryStats, Pool};
 use crate::order::Stamps;
 use crate::timeline::{Lane, Notifier, Timelines};
 
+pub(crate) const MAILBOX: usize = 8 << 10;
+
 /// A GPU or the CPU, with its streams and memory pools.
 ///
 /// Clones are handles to the same device, and its streams and arrays keep it open. Dropping the very
@@ -44,6 +46,8 @@ pub(crate) struct Core {
     pub captures: AtomicUsize,
     /// How many gates are closed.
     pub closed_gates: AtomicUsize,
+    /// The address of [`MAILBOX`] bytes of pinned memory, for a GPU's tiny downloads.
+    pub mailbox: Mutex<Option<usize>>,
     pub timelines: Arc<Timelines>,
 }
 

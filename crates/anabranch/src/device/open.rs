@@ -84,6 +84,10 @@ fn assemble(
     };
     let pinned_limit =
         config.pinned_limit.unwrap_or(usize::MAX).min(crate::backend::cpu::system_memory().1);
+    let mailbox = match &backend {
+        Backend::Cpu(_) => None,
+        Backend::Cuda(gpu) => gpu.pages().allocate(Space::Pinned, super::MAILBOX)?,
+    };
     let timelines = Arc::new(Timelines::new(backend));
     let mut device_pool = Pool::new(Space::Device, &timelines, limit);
     let mut pinned_pool = Pool::new(Space::Pinned, &timelines, pinned_limit);
@@ -121,6 +125,7 @@ fn assemble(
         numbered: Default::default(),
         captures: AtomicUsize::new(0),
         closed_gates: AtomicUsize::new(0),
+        mailbox: mailbox.into(),
         timelines,
     })))
 }

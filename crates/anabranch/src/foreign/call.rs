@@ -177,7 +177,8 @@ impl Stream {
         let outcome = match &recording {
             Some(recording) => self.record_foreign(named, recording, &accesses.0, &scratch, run),
             None => {
-                let issued = self.issue(named, &accesses.0, None, run);
+                let issued =
+                    self.catch_up(named).and_then(|()| self.issue(named, &accesses.0, None, run));
                 scratch.borrow().iter().for_each(|buffer| buffer.note_write(self.lane.latest()));
                 issued.map(drop)
             }

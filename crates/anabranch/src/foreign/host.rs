@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::operands::{Operands, Saved};
-use crate::backend::{InsideOperation, Queue, Space, contain};
+use crate::backend::{InsideOperation, Space, contain};
 use crate::error::{Call, Result, intern, invalid};
 use crate::kernel::Accesses;
 use crate::stream::Stream;
@@ -43,40 +43,14 @@ impl Stream {
                 ));
             }
             let (name, function) = (intern(name), Arc::new(function));
-            let fault = self.device.0.timelines.fault.clone();
-            let submitted = self.submit(Call { name, ..call }, &accesses.0, move |queue, at| {
+            self.on_host(Call { name, ..call }, &accesses.0, move |at| {
                 let (function, saved, at) = (function.clone(), saved.clone(), at.to_vec());
-                let run = move || {
+                move || {
                     let _inside = InsideOperation::enter();
                     // SAFETY: the slices are this operation's accesses, and it is running.
                     contain(name, || function(unsafe { saved.slices(&at) }))
-                };
-                match queue {
-                    Queue::Cpu(queue) => queue.push(move |_| run()),
-                    Queue::Cuda(queue) => {
-                        let fault = fault.clone();
-                        let unless_failed = move || {
-                            if fault.get().is_none()
-                                && let Err(cause) = run()
-                            {
-                                fault.get_or_init(|| cause);
-                            }
-                        };
-                        // SAFETY: the function is kept below, or by the graph that is being built.
-                        unsafe { queue.call(unless_failed) }
-                    }
                 }
-            });
-            if let Queue::Cuda(queue) = &self.lane.queue {
-                // Within a turn, all that has been enqueued has been numbered.
-                let turn = self.device.0.timelines.turn(&self.lane);
-                let (functions, last) = (queue.take_host_functions(), self.lane.latest());
-                drop(turn);
-                if !functions.is_empty() {
-                    self.device.retire(last.into(), Box::new(functions));
-                }
-            }
-            submitted
+            })
         })
     }
 }

@@ -75,7 +75,8 @@ impl<T, A> Loan<T, A> {
         self.len == 0
     }
 
-    /// Ends the loan, and gives back what was lent.
+    /// Ends the loan, and gives back what was lent. If this fails, the end of the borrower's work cannot
+    /// be known, so the memory stays lent for good.
     #[track_caller]
     pub fn take_back(mut self) -> Result<A> {
         Call::run("Loan::take_back", |_| self.claim.end()).map(|()| self.array)
@@ -89,7 +90,6 @@ impl<T, A> fmt::Debug for Loan<T, A> {
 }
 
 impl Claim {
-    /// If the end of the borrower's work cannot be known, the memory stays lent for good.
     fn end(&mut self) -> Outcome {
         let Some(buffer) = self.buffer.take() else { return Ok(()) };
         let last = self.stream.mark()?;

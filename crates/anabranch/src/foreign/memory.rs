@@ -32,7 +32,7 @@ impl Stream {
     ///     let mut array = stream.wrap(values.as_mut_ptr(), values.len(), values)?;
     ///     stream.add_scalar(&mut array, 10)?;
     ///     stream.synchronize()?;
-    ///     stream.unwrap(&mut array)?
+    ///     stream.release(&mut array)?
     /// };
     /// assert_eq!(values, [11, 12, 13]);
     /// # Ok::<(), anabranch::Error>(())
@@ -41,7 +41,7 @@ impl Stream {
     /// # Safety
     /// The device can read and write the elements until `owner` is dropped, and on the CPU they are
     /// initialised. Other uses of them are ordered before this point of the stream, or after
-    /// [`unwrap`](Self::unwrap), or go through the array, as [`lend`](Self::lend) does.
+    /// [`release`](Self::release), or go through the array, as [`lend`](Self::lend) does.
     #[track_caller]
     pub unsafe fn wrap<T: Pod>(
         &self,
@@ -80,8 +80,8 @@ impl Stream {
     /// # Safety
     /// The memory is used or freed only after this point of the stream.
     #[track_caller]
-    pub unsafe fn unwrap<O: Any>(&self, array: &mut Array<impl Pod>) -> Result<O> {
-        Call::run("unwrap", |call| {
+    pub unsafe fn release<O: Any>(&self, array: &mut Array<impl Pod>) -> Result<O> {
+        Call::run("release", |call| {
             self.check_usable().and_then(|()| self.refuse_in_capture())?;
             if Arc::get_mut(array.buffer_mut()).is_none() {
                 return Err(invalid("array", "a graph, pointer table or loan still has it"));

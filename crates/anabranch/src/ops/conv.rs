@@ -11,7 +11,8 @@ use crate::stream::Stream;
 /// The shape and settings of a 2-D convolution, which like PyTorch's does not flip its filter.
 ///
 /// Pairs are `[vertical, horizontal]`. No size or setting may exceed 2³¹ − 1, and only the batch and
-/// the padding may be zero.
+/// the padding may be zero. The CPU pads a copy of a few images at a time, and refuses if that would
+/// have over 2²⁸ elements more than 16 times those images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Conv2d {

@@ -48,8 +48,8 @@ impl Stream {
     /// An event after all the work issued so far on this stream.
     #[track_caller]
     pub fn record_event(&self) -> Result<Event> {
-        Call::run("record_event", |_| {
-            self.refuse_in_capture()?;
+        Call::run("record_event", |call| {
+            self.refuse_in_capture().and_then(|()| self.catch_up(call))?;
             Ok(Event { device: self.device.clone(), stamp: self.mark()? })
         })
     }
@@ -84,7 +84,11 @@ impl Stream {
     }
 
     pub(super) fn join(&self, call: Call, other: &Stream) -> Outcome {
-        if self == other { Ok(()) } else { self.follow(call, &other.device, other.mark()?) }
+        if self == other {
+            return Ok(());
+        }
+        other.catch_up(call)?;
+        self.follow(call, &other.device, other.mark()?)
     }
 
     /// Makes later work on this stream wait for an operation of `device`.
@@ -92,10 +96,12 @@ impl Stream {
         if *device == self.device {
             return self.issue(call, &[], Some(stamp), |_, _| Ok(())).map(drop);
         }
+        let event = device.0.timelines.export(stamp)?;
         device.0.timelines.health()?;
-        let Some(event) = device.0.timelines.export(stamp)? else { return Ok(()) };
+        let Some(event) = event else { return Ok(()) };
         if !self.device.is_gpu() || device.is_gpu() {
-            return self.issue(call, &[], None, |queue, _| queue.wait_across(event)).map(drop);
+            self.issue(call, &[], None, |queue, _| queue.wait_across(event))?;
+            return self.share_fate(call, device, &[]);
         }
         // A GPU cannot wait for a thread, so it waits for a flag that a CPU stream sets.
         let relay = Stream::leased(device, false, None)?;

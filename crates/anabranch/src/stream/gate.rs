@@ -34,9 +34,10 @@ impl Gate {
 
     /// Opens once a CPU queue has come this far. If that device has failed, so does this one.
     pub(crate) fn open_from(self, queue: &Queue) -> Outcome {
+        let fault = self.flag.device.0.timelines.fault.clone();
         queue.cpu()?.push_always(move |health| {
             if let Err(cause) = health {
-                self.flag.device.0.timelines.fault.get_or_init(|| cause);
+                fault.get_or_init(|| cause);
             }
             self.open();
         })

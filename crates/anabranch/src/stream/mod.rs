@@ -5,6 +5,7 @@ mod event;
 mod gate;
 mod group;
 mod observe;
+mod on_host;
 mod pending;
 pub(crate) mod recording;
 mod submit;
@@ -108,8 +109,8 @@ impl Stream {
     /// Blocks until the work issued so far on this stream has finished.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        Call::run("synchronize", |_| {
-            self.refuse_in_capture()?;
+        Call::run("synchronize", |call| {
+            self.refuse_in_capture().and_then(|()| self.catch_up(call))?;
             let last = if self.lane.borrowed { self.mark()? } else { self.lane.latest() };
             self.device.0.timelines.wait(last)
         })
@@ -118,8 +119,8 @@ impl Stream {
     /// Whether the work issued so far on this stream has finished.
     #[track_caller]
     pub fn is_idle(&self) -> Result<bool> {
-        Call::run("is_idle", |_| {
-            self.refuse_in_capture()?;
+        Call::run("is_idle", |call| {
+            self.refuse_in_capture().and_then(|()| self.catch_up(call))?;
             if self.lane.borrowed {
                 return self.check_usable().and_then(|()| self.lane.queue.is_idle());
             }

@@ -7,15 +7,18 @@
 mod checked;
 #[cfg(all(test, shuttle))]
 mod interleavings;
+#[cfg(not(all(test, shuttle)))]
+mod latch;
 
 #[cfg(all(test, shuttle))]
 pub(crate) use {
-    checked::{Condvar, Mutex, MutexGuard},
+    checked::{Condvar, Mutex, Mutex as Latch, MutexGuard, MutexGuard as LatchGuard},
     shuttle::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
     shuttle::thread,
 };
 #[cfg(not(all(test, shuttle)))]
 pub(crate) use {
+    latch::{Latch, LatchGuard},
     parking_lot::{Condvar, Mutex, MutexGuard},
     std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
     std::thread,

@@ -22,7 +22,7 @@ use crate::error::{Cause, Outcome};
 use crate::fork::Process;
 use crate::order::Stamp;
 use crate::profile::Recorder;
-use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Latch, Mutex};
 
 /// With this many spare lanes still busy, a new stream queues behind the oldest. A GPU has no more
 /// hardware queues than this, and a host that runs ahead would otherwise make lanes without end.
@@ -36,6 +36,7 @@ pub(crate) struct Timelines {
     /// How many lanes have ever had work.
     active: AtomicUsize,
     /// A failure that the back end cannot know of: another device's, or a host function's on a GPU.
+    /// Whatever may set it later takes a handle first, since other devices go by the count.
     pub fault: Arc<OnceLock<Cause>>,
     pub process: Process,
     pub recorder: Recorder,
@@ -53,8 +54,8 @@ pub(crate) struct Lane {
     pub name: parking_lot::Mutex<Cow<'static, str>>,
     /// Other code also uses the queue, and destroys it. So only marks tell how far this lane has come.
     pub borrowed: bool,
-    turn: Mutex<turn::State>,
-    marks: Mutex<marks::Marks>,
+    turn: Latch<turn::State>,
+    marks: Latch<marks::Marks>,
     /// The number of the last operation that has been enqueued.
     issued: AtomicU64,
     /// The number of the last operation that the host knows to have finished.
@@ -62,6 +63,8 @@ pub(crate) struct Lane {
     /// Set once the host has waited for an operation with others queued behind it. The host is then
     /// a consumer like any other, and operations on pinned memory leave marks even on a lone lane.
     host_overlaps: AtomicBool,
+    /// The number of the last upload that this lane has left to the compute lane.
+    pub delegated: AtomicU64,
     pub waits: AtomicU64,
     pub records: AtomicU64,
     pub host_waits: AtomicU64,
@@ -194,11 +197,12 @@ impl Timelines {
                 urgent,
                 name: parking_lot::Mutex::new(name.into()),
                 borrowed,
-                turn: Mutex::default(),
-                marks: Mutex::default(),
+                turn: Latch::default(),
+                marks: Latch::default(),
                 issued: AtomicU64::new(0),
                 finished: AtomicU64::new(0),
                 host_overlaps: AtomicBool::new(false),
+                delegated: AtomicU64::new(0),
                 waits: AtomicU64::new(0),
                 records: AtomicU64::new(0),
                 host_waits: AtomicU64::new(0),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use super::{Lane, Timelines, bump};
 use crate::error::Outcome;
 use crate::order::{Clock, Stamp, Stamps};
-use crate::sync::MutexGuard;
+use crate::sync::LatchGuard;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -24,7 +24,7 @@ pub(super) struct State {
 pub(crate) struct Turn<'a> {
     timelines: &'a Timelines,
     lane: &'a Lane,
-    state: MutexGuard<'a, State>,
+    state: LatchGuard<'a, State>,
 }
 
 impl Timelines {

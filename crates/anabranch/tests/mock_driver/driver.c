@@ -155,6 +155,17 @@ int cuMemAlloc_v2(char **at, size_t size) { ENTER_CONTEXT; return take("memory",
 int cuMemFree_v2(char *at) { ENTER_CONTEXT; return give_back("memory", at); }
 int cuMemHostAlloc(char **at, size_t size) { ENTER_CONTEXT; return take("pinned", at, size, PROT_READ | PROT_WRITE); }
 int cuMemFreeHost(char *at) { ENTER_CONTEXT; return give_back("pinned", at); }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, Object *stream) {
+    ENTER_CONTEXT;
+    return enqueue(stream, (Work){COPY, to, from, size});
+}
+// The source is pageable, so it is read now.
+int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size, Object *stream) {
+    ENTER_CONTEXT;
+    void *staged = memcpy(malloc(size), from, size);
+    enqueue(stream, (Work){COPY, to, staged, size});
+    return enqueue(stream, (Work){CALL, free, staged});
+}
 int cuMemcpyAsync(void *to, void *from, size_t size, Object *stream) {
     ENTER_CONTEXT;
     return enqueue(stream, (Work){COPY, to, from, size});

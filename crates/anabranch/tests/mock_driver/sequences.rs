@@ -138,3 +138,36 @@ fn an_illegal_access_reaches_futures_though_no_callback_runs() {
         Ok(())
     });
 }
+
+#[test]
+fn a_tiny_upload_goes_to_the_compute_stream_but_counts_as_its_own_streams() {
+    with_driver(13000, &[], || {
+        let group = device().streams();
+        let mut x = group.compute().array_from(&[1])?;
+        group.compute().synchronize()?;
+        calls();
+        group.upload().upload(&[2], &mut x)?;
+        assert_eq!(calls(), "cuMemcpyHtoDAsync_v2");
+        group.upload().synchronize()?;
+        assert!(calls().ends_with("cuStreamWaitEvent cuStreamSynchronize"));
+        assert_eq!(read(&group.download(), &x), [2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn only_a_gpu_that_may_yet_fail_unseen_makes_others_ask_after_it() {
+    with_driver(13000, &[], || {
+        let [source, heir] = [device(), device()].map(|device| device.streams().compute());
+        let gate = source.stall()?;
+        calls();
+        heir.wait_for(&source)?;
+        assert!(!calls().contains("cuLaunchHostFunc"));
+        source.host_function("pending", (), |()| ())?;
+        calls();
+        heir.wait_for(&source)?;
+        assert!(calls().ends_with("cuStreamWaitEvent cuLaunchHostFunc"));
+        gate.open();
+        heir.synchronize()
+    });
+}

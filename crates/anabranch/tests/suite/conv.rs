@@ -1,10 +1,11 @@
 //! Convolutions and their gradients, against results that PyTorch computed in `f64`.
 
-use anabranch::{Array, Conv2d, Epilogue, ErrorKind, Layout, Result, Stream, Tuning, bf16, f16};
+use anabranch::{Array, Conv2d, DeviceSelector, Epilogue, ErrorKind, Layout, Result, Stream};
+use anabranch::{Tuning, bf16, f16};
 use safetensors::SafeTensors;
 
 use crate::common::reals::{Failures, Real, download, noise, upload};
-use crate::common::{device, device_with, read};
+use crate::common::{device, device_with, fails, read};
 
 const FILE: &[u8] = include_bytes!("../data/conv.safetensors");
 const ALL: &[&str] =
@@ -155,4 +156,16 @@ fn convolution_shapes_are_checked_against_lengths() -> Result<()> {
         assert!(matches!(error.kind(), ErrorKind::InvalidArgument { .. }), "{error}");
     }
     Ok(())
+}
+
+#[test]
+fn the_cpu_refuses_padding_out_of_all_proportion() -> Result<()> {
+    let s = device_with(|config| config.device = DeviceSelector::Cpu).streams().compute();
+    let conv = Conv2d::new([1, 1 << 16, 1, 1], [1, 1 << 16, 1, 1]).padding([500, 500]);
+    let (mut x, w, mut y) = (s.zeros::<f32>(1 << 16)?, s.zeros(1 << 16)?, s.zeros(1001 * 1001)?);
+    fails(s.conv2d(&conv, &x, &w, &mut y), "pad 65536 elements to 65667137536");
+    fails(s.conv2d_backward_filter(&conv, &y, &w, &mut x), "pad 65536 elements");
+    let conv = Conv2d::new([1, 1, 1001, 1001], [1 << 16, 1, 1, 1]).stride([1001, 1001]);
+    s.conv2d(&conv, &y, &w, &mut x)?;
+    s.synchronize()
 }

@@ -90,6 +90,33 @@ fn tiny_copies_are_right_and_never_wait_behind_other_work() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_tiny_upload_counts_as_its_streams_work() -> Result<()> {
+    let device = device();
+    device.reserve_pinned(2 * MIB)?;
+    let (upload, compute) = (device.streams().upload(), device.streams().compute());
+    let (other, mut x) = (device.new_stream()?, compute.zeros::<u8>(4)?);
+    let probes: [&dyn Fn() -> Result<bool>; 3] =
+        [&|| upload.is_idle(), &|| upload.record_event()?.is_done(), &|| {
+            other.wait_for(&upload).and_then(|()| other.is_idle())
+        }];
+    for has_finished in probes {
+        let stalled = stall(&compute);
+        compute.fill(&mut x, 1)?;
+        upload.upload(&[2; 4], &mut x)?;
+        assert!(!has_finished()?);
+        stalled.open();
+        device.synchronize()?;
+    }
+    let stalled = stall(&compute);
+    compute.fill(&mut x, 1)?;
+    upload.upload(&[3; 4], &mut x)?;
+    stalled.open_soon();
+    upload.synchronize()?;
+    assert!(compute.is_idle()?);
+    Ok(())
+}
+
 /// Each ordered pair of two openings of the device under test, and of it and the CPU.
 fn pairs() -> Vec<[Device; 2]> {
     let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);

@@ -182,7 +182,6 @@ fn greedy(device: &Device) -> Result<()> {
     a.resize(&mut x, 100, Resize::Kept)?;
     let (mut noise, mut bias) = (b.alloc(4)?, b.alloc(1)?);
     b.uniform(&mut rng, &mut noise)?;
-    b.conv2d_backward_bias(&Conv2d::new([1, 1, 2, 2], [1; 4]), &noise, &mut bias)?;
     let (_table, mut host) = (a.pointer_table([noise.view_mut()])?, device.pinned(100)?);
     let graph = device.capture(|s| {
         let mut temporary = s.duplicate(&x)?;
@@ -192,6 +191,8 @@ fn greedy(device: &Device) -> Result<()> {
     })?;
     a.replay(&graph)?;
     let (result, greatest) = (b.to_vec(graph.output())?, a.max(&host)?);
+    // Last, since on a GPU it takes a workspace and gives it back.
+    b.conv2d_backward_bias(&Conv2d::new([1, 1, 2, 2], [1; 4]), &noise, &mut bias)?;
     assert_eq!((result.wait()?, greatest.wait()?), (vec![7, 2, 0], Some(7)));
     Ok(())
 }

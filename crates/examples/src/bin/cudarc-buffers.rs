@@ -55,7 +55,7 @@ fn wrap_and_return(streams: &Streams, stalled: Option<&Stream>, base: i32) -> Re
         let mut array = unsafe { borrowed.wrap(pointer, LEN, slice)? };
         compute.add_scalar(&mut array, 1)?;
         // SAFETY: the slice is next used, and freed, on this stream.
-        let slice: CudaSlice<i32> = unsafe { borrowed.unwrap(&mut array)? };
+        let slice: CudaSlice<i32> = unsafe { borrowed.release(&mut array)? };
         cudarc.memcpy_dtod(&slice, &mut result)?;
         Ok(slice)
     })?;

@@ -2,7 +2,7 @@
 
 use super::{Queue, math, slice, slice_mut};
 use crate::backend::{Operands, Problem, Work};
-use crate::error::Outcome;
+use crate::error::{Outcome, invalid};
 
 /// Evaluates `$body` with `$type` standing for the type of a `FloatKind`.
 macro_rules! with_float {
@@ -19,6 +19,23 @@ macro_rules! with_float {
     };
 }
 pub(super) use with_float;
+
+/// How many more elements a padded copy of some images may have than 16 times the images themselves.
+const MOST_PADDING: usize = 1 << 28;
+
+/// Refuses a convolution whose working memory would be out of all proportion to its operands.
+pub(crate) fn check_problem(problem: &Problem) -> Outcome {
+    let (plain, padded) = match &problem.work {
+        Work::Matmul(_) => return Ok(()),
+        Work::Conv(shape) | Work::ConvFilter(shape) => math::padded_input_len(shape),
+        Work::ConvData(shape) => math::padded_output_len(shape),
+    };
+    if padded > plain.saturating_mul(16).saturating_add(MOST_PADDING) {
+        let reason = format!("the CPU would have to pad {plain} elements to {padded}");
+        return Err(invalid("convolution", reason));
+    }
+    Ok(())
+}
 
 impl Queue {
     /// # Safety

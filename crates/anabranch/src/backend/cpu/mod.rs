@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use collective::Member;
 pub(crate) use graph::Graph;
+pub(crate) use library::check_problem;
 pub(crate) use pages::system_memory;
 pub use pool::CpuPool;
 pub(crate) use queue::{Event, Queue};

@@ -94,6 +94,23 @@ impl Queue {
             .map_err(Into::into)
     }
 
+    /// # Safety
+    /// The queue contract for `to`. `from` is pageable, so the driver reads it before it returns.
+    pub unsafe fn upload(&self, from: *const c_void, to: usize, bytes: usize) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.enter()?.cuMemcpyHtoDAsync_v2(to, from, bytes, self.raw) }
+            .map_err(Into::into)
+    }
+
+    /// # Safety
+    /// The queue contract, from device memory to pinned memory.
+    pub unsafe fn download(&self, from: usize, to: usize, bytes: usize) -> Outcome {
+        let to = std::ptr::with_exposed_provenance_mut(to);
+        // SAFETY: the caller's promise.
+        unsafe { self.context.enter()?.cuMemcpyDtoHAsync_v2(to, from, bytes, self.raw) }
+            .map_err(Into::into)
+    }
+
     /// Stores 1 in the pinned `u32` at `flag`, once the host can see all earlier work.
     ///
     /// # Safety

@@ -8,13 +8,13 @@ use super::{Access, MANY_SPANS, State};
 use crate::error::{Call, Outcome};
 use crate::memory::User;
 use crate::order::{Rule, Stamp};
-use crate::sync::MutexGuard;
+use crate::sync::LatchGuard;
 
 /// They are held from the operation's ordering to its stamping. So a stamp is never seen before its
 /// work is enqueued, and conflicting operations from two threads have an order.
 pub(crate) struct Locks<'a> {
     accesses: &'a [Access<'a>],
-    guards: SmallVec<[MutexGuard<'a, State>; 16]>,
+    guards: SmallVec<[LatchGuard<'a, State>; 16]>,
     /// Each access's place among the guards, or nothing if that is its own place.
     places: SmallVec<[usize; 16]>,
 }
@@ -105,7 +105,7 @@ impl<'a> Locks<'a> {
 }
 
 /// The lock of a buffer that an operation uses all of, in the cases that need the least work.
-pub(crate) struct Whole<'a>(MutexGuard<'a, State>);
+pub(crate) struct Whole<'a>(LatchGuard<'a, State>);
 
 impl<'a> Whole<'a> {
     /// Reports what `lane` must follow, and gives the buffer's address.

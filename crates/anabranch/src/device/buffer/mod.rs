@@ -14,7 +14,7 @@ use crate::backend::Space;
 use crate::error::{Call, Cause, ErrorKind, Outcome, invalid};
 use crate::memory::{ALIGNMENT, Block, User};
 use crate::order::{History, Rule, Stamp, Stamps};
-use crate::sync::{AtomicUsize, Mutex, MutexGuard};
+use crate::sync::{AtomicUsize, Latch, LatchGuard};
 use crate::timeline::Lane;
 
 /// A history with more spans than this sheds its finished stamps when all of it is next read.
@@ -35,7 +35,7 @@ pub(crate) struct Buffer {
     /// How many guards the host has for reading, or [`TAKEN`]. It rises only under the lock, but may
     /// fall without it, so that a guard can be dropped anywhere.
     guards: AtomicUsize,
-    state: Mutex<State>,
+    state: Latch<State>,
 }
 
 struct State {
@@ -141,7 +141,7 @@ impl Buffer {
             origin,
             foreign: None,
             guards: AtomicUsize::new(0),
-            state: Mutex::new(state),
+            state: Latch::new(state),
         }
     }
 
@@ -260,7 +260,7 @@ impl Buffer {
         while let Some(&stamp) = self.pending_in(&state, 0..self.bytes, write).first()
             && rule.holds()
         {
-            MutexGuard::unlocked(&mut state, || self.device.0.timelines.wait(stamp))?;
+            LatchGuard::unlocked(&mut state, || self.device.0.timelines.wait(stamp))?;
         }
         self.device.0.timelines.health()?;
         // Whatever Rust's rules say cannot be alive now was forgotten, and no longer counts.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anabranch::ErrorKind;
+use anabranch::{DeviceSelector, ErrorKind, Result};
 
 use super::witness;
-use crate::common::{device, let_others_run, stall, streams};
+use crate::common::{MIB, device, device_with, fails, let_others_run, stall, streams};
 
 #[test]
 fn a_host_function_takes_its_turn_and_is_dropped_afterwards() {
@@ -68,4 +68,26 @@ fn a_panic_in_a_host_function_fails_the_device_and_skips_later_ones() {
     assert_eq!((&kernel[..], &message[..]), ("clumsy", "on purpose"));
     let_others_run();
     assert_eq!(runs.load(Ordering::SeqCst), 0);
+}
+
+#[test]
+fn a_panic_in_a_host_function_fails_the_devices_that_wait_for_it() -> Result<()> {
+    let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);
+    for (open, by_copy) in [(device as fn() -> _, true), (device, false), (cpu, true), (cpu, false)]
+    {
+        let ([source], [heir]) = (streams(&device()), streams(&open()));
+        let (mut x, mut y) = (source.device().pinned_from(&[1])?, heir.zeros::<i32>(1)?);
+        heir.device().reserve_pinned(MIB)?;
+        let stalled = stall(&source);
+        source.host_function("clumsy", &mut x, |_| panic!("on purpose"))?;
+        if by_copy {
+            heir.copy(&x, &mut y)?
+        } else {
+            heir.wait_for(&source)?
+        }
+        let result = heir.to_vec(&y)?;
+        stalled.open();
+        fails(result.wait(), "clumsy panicked: on purpose");
+    }
+    Ok(())
 }

@@ -70,7 +70,7 @@ fn an_owner_outlives_the_work_and_the_graphs_on_its_memory() {
 }
 
 #[test]
-fn a_wrapped_array_starts_after_its_stream_and_unwrapping_follows_its_work() {
+fn a_wrapped_array_starts_after_its_stream_and_its_release_follows_its_work() {
     let device = device();
     let [giver, user] = streams(&device);
     let (outside, watcher) = Outside::new(&device);
@@ -84,7 +84,7 @@ fn a_wrapped_array_starts_after_its_stream_and_unwrapping_follows_its_work() {
     let stalled = stall(&user);
     user.add_scalar(&mut x, 1).unwrap();
     // SAFETY: the memory is next used on the same stream.
-    let outside: Outside = unsafe { giver.unwrap(&mut x) }.unwrap();
+    let outside: Outside = unsafe { giver.release(&mut x) }.unwrap();
     assert!(x.is_empty());
     let again = outside.wrap::<i32>(&giver, 0, 4);
     let result = giver.to_vec(&again).unwrap();
@@ -97,7 +97,7 @@ fn a_wrapped_array_starts_after_its_stream_and_unwrapping_follows_its_work() {
 }
 
 #[test]
-fn what_cannot_be_wrapped_or_unwrapped_is_refused() {
+fn what_cannot_be_wrapped_or_released_is_refused() {
     let device = device();
     let stream = device.streams().compute();
     let (outside, watcher) = Outside::new(&device);
@@ -120,10 +120,10 @@ fn what_cannot_be_wrapped_or_unwrapped_is_refused() {
     stream.replay(&graph).unwrap();
     // SAFETY: each of these calls is refused.
     let refusals = unsafe {
-        let shared = stream.unwrap::<Outside>(&mut x).map(drop);
+        let shared = stream.release::<Outside>(&mut x).map(drop);
         drop(graph);
-        let own = stream.unwrap::<()>(&mut stream.zeros::<u8>(1).unwrap());
-        [(shared, "still has it"), (stream.unwrap::<()>(&mut x), "not wrap"), (own, "not wrap")]
+        let own = stream.release::<()>(&mut stream.zeros::<u8>(1).unwrap());
+        [(shared, "still has it"), (stream.release::<()>(&mut x), "not wrap"), (own, "not wrap")]
     };
     for (outcome, text) in refusals {
         assert!(outcome.unwrap_err().to_string().contains(text));

@@ -117,6 +117,20 @@ pub fn backward_bias<T: Real>(isa: Isa, shape: &ConvShape, dy: &[T], db: &mut [T
     });
 }
 
+/// The elements in a chunk of the input, and the most in a padded copy of it.
+pub fn padded_input_len(shape: &ConvShape) -> (usize, usize) {
+    Chunk::new(shape, 0).input.padded_len(windows(shape))
+}
+
+/// The same for the output's gradient, with windows at least as large as any phase's.
+pub fn padded_output_len(shape: &ConvShape) -> (usize, usize) {
+    Chunk::new(shape, 0).output.padded_len([0, 1].map(|axis| Window {
+        taps: shape.filter[axis],
+        dilation: shape.dilation[axis].div_ceil(shape.stride[axis]),
+        ..Window::pixels(0, 1, shape.input[axis].div_ceil(shape.stride[axis]))
+    }))
+}
+
 /// Runs a product of patches and filters, with vectors along whichever the layout stores together.
 fn correlate<T: Real>(
     isa: Isa,

@@ -21,6 +21,7 @@ mod task;
 mod tests;
 mod window;
 
+pub(crate) use conv::{padded_input_len, padded_output_len};
 pub(crate) use real::Real;
 use simd::Isa;
 

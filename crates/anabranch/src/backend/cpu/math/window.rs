@@ -94,6 +94,13 @@ impl Images {
         });
     }
 
+    /// The number of elements, and that of a padded copy for `windows`.
+    pub fn padded_len(&self, windows: [Window; 2]) -> (usize, usize) {
+        let planes = self.count * self.groups * self.channels;
+        let sizes = windows.iter().map(|window| window.in_copy().span());
+        (self.count * self.image_len(), sizes.fold(planes, usize::saturating_mul))
+    }
+
     fn pad<T: Real>(
         &self,
         data: &[T],

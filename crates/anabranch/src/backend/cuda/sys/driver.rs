@@ -66,6 +66,8 @@ functions! {
         fn cuMemUnmap(address: usize, bytes: usize);
         fn cuMemSetAccess(address: usize, bytes: usize, access: *const AccessDescription, count: usize);
         fn cuPointerGetAttributes(count: c_uint, attributes: *mut c_int, values: *mut *mut c_void, address: usize);
+        fn cuMemcpyHtoDAsync_v2(to: usize, from: *const c_void, bytes: usize, stream: Handle);
+        fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: usize, bytes: usize, stream: Handle);
         fn cuMemcpyAsync(to: usize, from: usize, bytes: usize, stream: Handle);
 
         fn cuModuleLoadDataEx(module: *mut Handle, image: *const c_void, count: c_uint, options: *mut c_int, values: *mut *mut c_void);
