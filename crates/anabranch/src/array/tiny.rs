@@ -19,18 +19,12 @@ const TINY: usize = MAILBOX / 2;
 /// How often the host looks for a download's flag before it asks the driver, which reports faults.
 const LOOKS: usize = 2000;
 
-fn variant() -> u32 {
-    static V: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
-    *V.get_or_init(|| std::env::var("VARIANT").map_or(1, |v| v.parse().unwrap()))
-}
-
 impl Stream {
     /// The compute stream, if this is the idle `copy_lane` and the copy would have nothing ahead of it
     /// there but the operation that it must follow anyway.
     pub(super) fn shortcut(&self, copy_lane: &Lane, array: &Access) -> Option<Stream> {
         let (core, lane) = (&self.device.0, &*self.lane);
-        let eligible = variant() > 0
-            && (1..=TINY).contains(&array.range.len())
+        let eligible = (1..=TINY).contains(&array.range.len())
             && array.buffer.space == Space::Device
             && std::ptr::eq(lane, copy_lane)
             && self.device.is_gpu()
@@ -96,11 +90,7 @@ impl Stream {
         flag.store(0, Ordering::Release);
         // SAFETY: the copy reads the one access. The mailbox is ours, and we only load its flag.
         let stamp = self.issue(call, std::slice::from_ref(from), None, |queue, at| unsafe {
-            if variant() == 2 {
-                queue.cuda()?.copy_by_kernel(at[0], address, bytes.len())?;
-            } else {
-                queue.cuda()?.download(at[0], address, bytes.len())?;
-            }
+            queue.cuda()?.download(at[0], address, bytes.len())?;
             queue.cuda()?.raise(address + TINY)
         })?;
         let raised = || {
