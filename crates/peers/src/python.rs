@@ -22,6 +22,11 @@ impl Python {
         let mut command = Command::new("python3");
         command
             .args(["-c", include_str!("../torch_peer.py"), device])
+            // Left alone, glibc unmaps each large tensor, and page faults slow the CPU peers by a third.
+            .envs(
+                ["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"]
+                    .map(|name| (name, "2000000000")),
+            )
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut child = command.spawn().context("cannot start python3")?;
