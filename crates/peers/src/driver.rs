@@ -142,8 +142,8 @@ pub fn upload_pinned() -> Result<Sampler> {
     let mut pinned = unsafe { stream.context().alloc_pinned::<u8>(LARGE_BYTES)? };
     pinned.as_mut_slice()?.copy_from_slice(&sent);
     let (from, to) = (pinned.as_ptr()?, array.device_ptr(&stream).0);
-    // SAFETY: both ends are that long, and live in the sampler's state.
     let copy = move |raw: &Raw| {
+        // SAFETY: both ends are that long, and live in the sampler's state.
         Ok(unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.cast(), LARGE_BYTES, raw.stream as _) }
             .result()?)
     };

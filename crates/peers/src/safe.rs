@@ -102,16 +102,16 @@ pub fn alloc() -> Result<Sampler> {
         let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast()).result()?;
     }
-    // SAFETY: the memory is never read.
     let step = |stream: &mut Arc<CudaStream>| {
+        // SAFETY: the memory is never read.
         Ok(black_box(unsafe { stream.alloc::<u8>(1 << 20) }).map(drop)?)
     };
     Ok(sampler(stream, 10_000, step, |stream| Ok(stream.synchronize()?)))
 }
 
 pub fn pinned_alloc() -> Result<Sampler> {
-    // SAFETY: the memory is never read.
     let step = |context: &mut Arc<CudaContext>| {
+        // SAFETY: the memory is never read.
         Ok(black_box(unsafe { context.alloc_pinned::<u8>(16 << 20) }).map(drop)?)
     };
     Ok(sampler(CudaContext::new(0)?, 3, step, |_| Ok(())))
