@@ -124,6 +124,8 @@ fn a_new_stream_never_inherits_a_dropped_ones_work() -> Result<()> {
     let device = device();
     let [old, spare] = streams(&device);
     let mut x = spare.zeros::<i32>(1)?;
+    // Leaves an idle stream to reuse, since making one may wait for the whole GPU.
+    spare.synchronize()?;
     let stalled = stall(&old);
     old.fill(&mut x, 1)?;
     drop((old, spare));

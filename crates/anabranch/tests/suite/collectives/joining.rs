@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anabranch::{Communicator, CommunicatorBuilder, CommunicatorId, ErrorKind, Reduction, Result};
 
-use super::{cpu, patience, ranks};
+use super::{PATIENCE, cpu, ranks};
 use crate::common::{child, device, is_child, read};
 
 fn patient() -> CommunicatorBuilder {
-    Communicator::builder().timeout(patience())
+    Communicator::builder().timeout(PATIENCE)
 }
 
 fn hasty() -> CommunicatorBuilder {

@@ -12,10 +12,8 @@ use anabranch::{Communicator, Config, Device, DeviceSelector};
 
 use crate::common::{child, config, device, is_child};
 
-/// Longer than any passing test takes.
-fn patience() -> Duration {
-    Duration::from_secs(if on_gpu() { 25 } else { 120 })
-}
+/// Longer than any passing test takes, even under compute-sanitizer.
+const PATIENCE: Duration = Duration::from_secs(180);
 
 fn on_gpu() -> bool {
     config().device != DeviceSelector::Cpu
@@ -36,7 +34,7 @@ struct Rank {
 impl Rank {
     /// Joins the others on a fresh device.
     fn join(&self) -> Communicator {
-        let builder = Communicator::builder().timeout(patience());
+        let builder = Communicator::builder().timeout(PATIENCE);
         builder.join_through_file(&device(), self.rank, self.size, self.folder.join("id")).unwrap()
     }
 
@@ -45,7 +43,7 @@ impl Rank {
         let (note, start) = (|rank| self.folder.join(format!("{place}-{rank}")), Instant::now());
         File::create(note(self.rank)).unwrap();
         while !(0..self.size).all(|rank| note(rank).exists()) {
-            assert!(start.elapsed() < patience(), "a rank never came to {place:?}");
+            assert!(start.elapsed() < PATIENCE, "a rank never came to {place:?}");
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -82,7 +80,7 @@ fn in_processes(size: usize, folder: &Path) {
         command.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap()
     };
     let (mut children, since) = ((0..size).map(start).collect::<Vec<_>>(), Instant::now());
-    while since.elapsed() < patience() {
+    while since.elapsed() < PATIENCE {
         let ended: Vec<_> = children.iter_mut().filter_map(|one| one.try_wait().unwrap()).collect();
         if ended.len() == size || ended.iter().any(|status| !status.success()) {
             break;

@@ -7,7 +7,7 @@ use anabranch::{
     Communicator, Config, Device, DeviceSelector, Error, ErrorKind, Number, Reduction, bf16, f16,
 };
 
-use super::{Rank, cpu, on_gpu, patience, ranks};
+use super::{PATIENCE, Rank, cpu, on_gpu, ranks};
 use crate::common::{let_others_run, read, stall, streams};
 
 /// Every check shares one communicator, since a GPU's takes a second to form.
@@ -236,7 +236,7 @@ fn a_waiting_collective_leaves_a_cpu_graphs_thread_to_other_nodes() {
         aside(sender)
     });
     first.replay(&graph.unwrap()).unwrap();
-    (0..2).for_each(|_| receiver.recv_timeout(patience()).unwrap());
+    (0..2).for_each(|_| receiver.recv_timeout(PATIENCE).unwrap());
     second.all_reduce_in_place(&worlds[1], Reduction::Sum, &mut y).unwrap();
     assert_eq!((read(&first, &x), read(&second, &y)), (vec![3], vec![3]));
 }

@@ -9,7 +9,8 @@ extern "C" __global__ void plus(const int* x, int* y, int amount, size_t n) {
 }
 extern "C" __global__ void total(const int* x, int* sum, size_t n) {
     int mine = 0;
-    for (size_t i = threadIdx.x; i < n; i += blockDim.x) mine += x[i];
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
+        mine += x[i];
     atomicAdd(sum, mine);
 }"#;
 
@@ -54,7 +55,8 @@ impl Kernels {
     ) -> Result<()> {
         assert_eq!(sum.as_view().len(), 1);
         let len = x.as_view().len();
+        let grid = Grid::for_len(len.clamp(1, 1 << 17));
         // SAFETY: the kernel reads `len` elements of `x`, and adds to `sum[0]` atomically.
-        unsafe { stream.launch(&self.total, Grid::linear(1024, 1024), (x, sum, len)) }
+        unsafe { stream.launch(&self.total, grid, (x, sum, len)) }
     }
 }

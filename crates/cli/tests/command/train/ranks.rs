@@ -11,7 +11,8 @@ use safetensors::SafeTensors;
 use super::Data;
 use crate::{Run, assert_mentions};
 
-const DEADLINE: Duration = Duration::from_secs(60);
+/// Long enough for NCCL to start under compute-sanitizer.
+const DEADLINE: Duration = Duration::from_secs(180);
 
 /// A running rank, which is killed when this is dropped.
 struct Rank {
