@@ -33,8 +33,9 @@ pub(crate) fn train_step(config: &Config) -> Result<Sampler> {
         reference.step(&reference.device().streams().compute(), &same_batch)?;
     }
     let (loss, expected) = (cnn.loss()?, reference.loss()?);
+    // The loss has fallen by 0.19. Rounding to TF32 moves it by up to 0.002, depending on the plans.
     ensure!(
-        (loss - expected).abs() < 1e-3,
+        (loss - expected).abs() < 5e-3,
         "the loss is {loss}, but {expected} in eager steps on the CPU"
     );
     let repeats = if stream.device().is_gpu() { 100 } else { 10 };

@@ -42,6 +42,7 @@ fn main() -> Result<()> {
             .with_context(|| format!("cannot write {path}"))
     };
     save(&report)?;
+    let mut failed = Vec::new();
     for row in ROWS.iter().filter(|row| wanted(row.name)) {
         let measured = (row.prepare)(&config).and_then(|ours| {
             let peers = if gpu {
@@ -55,7 +56,13 @@ fn main() -> Result<()> {
                 if gpu { 2.0 } else { 10.0 },
             )
         });
-        report["rows"][row.name] = measured.with_context(|| format!("row {}", row.name))?;
+        match measured {
+            Ok(times) => report["rows"][row.name] = times,
+            Err(error) => {
+                eprintln!("{:16}failed: {error:#}", row.name);
+                failed.push(row.name);
+            }
+        }
         save(&report)?;
     }
     if wanted("scaling") {
@@ -67,7 +74,9 @@ fn main() -> Result<()> {
         report["resnet50_peak_bytes"] = json!({ "ours": ours, "pytorch": python.ask("memory")? });
         println!("{:16}{}", "memory", report["resnet50_peak_bytes"]);
     }
-    save(&report)
+    save(&report)?;
+    ensure!(failed.is_empty(), "these rows failed: {failed:?}");
+    Ok(())
 }
 
 type Named = Vec<(&'static str, Sampler)>;
