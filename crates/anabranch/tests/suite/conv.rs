@@ -1,11 +1,11 @@
 //! Convolutions and their gradients, against results that PyTorch computed in `f64`.
 
-use anabranch::{Array, Conv2d, DeviceSelector, Epilogue, ErrorKind, Layout, Result, Stream};
+use anabranch::{Array, Conv2d, Epilogue, ErrorKind, Layout, Result, Stream};
 use anabranch::{Tuning, bf16, f16};
 use safetensors::SafeTensors;
 
 use crate::common::reals::{Failures, Real, download, noise, upload};
-use crate::common::{device, device_with, fails, read};
+use crate::common::{cpu, device, device_with, fails, read};
 
 const FILE: &[u8] = include_bytes!("../data/conv.safetensors");
 const ALL: &[&str] =
@@ -148,7 +148,7 @@ fn convolution_shapes_are_checked_against_lengths() -> Result<()> {
         (s.conv2d_fused(&conv, &x, &w, Epilogue::new().bias(&x), &mut y), "the bias has 18"),
         (s.conv2d_fused(&conv, &x, &w, Epilogue::new().residual(&x), &mut y), "the residual has"),
     ] {
-        assert!(error.unwrap_err().to_string().contains(operand), "{operand}");
+        fails(error, operand);
     }
     let huge = Conv2d::new([i32::MAX as usize; 4], [1, i32::MAX as usize, 1, 1]);
     for bad in [conv.stride([0, 1]), conv.groups(2), conv.dilation([2, 1]), huge] {
@@ -160,7 +160,7 @@ fn convolution_shapes_are_checked_against_lengths() -> Result<()> {
 
 #[test]
 fn the_cpu_refuses_padding_out_of_all_proportion() -> Result<()> {
-    let s = device_with(|config| config.device = DeviceSelector::Cpu).streams().compute();
+    let s = cpu().streams().compute();
     let conv = Conv2d::new([1, 1 << 16, 1, 1], [1, 1 << 16, 1, 1]).padding([500, 500]);
     let (mut x, w, mut y) = (s.zeros::<f32>(1 << 16)?, s.zeros(1 << 16)?, s.zeros(1001 * 1001)?);
     fails(s.conv2d(&conv, &x, &w, &mut y), "pad 65536 elements to 65667137536");

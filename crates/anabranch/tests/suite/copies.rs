@@ -1,8 +1,8 @@
 //! Large copies through pinned slots, and copies between devices.
 
-use anabranch::{Device, DeviceSelector, Result, StreamMerge};
+use anabranch::{Device, Result, StreamMerge};
 
-use crate::common::{MIB, device, device_with, fails, let_others_run, read, stall, streams};
+use crate::common::{MIB, cpu, device, device_with, fails, let_others_run, read, stall, streams};
 
 fn pattern(len: usize) -> Vec<u32> {
     (0..len as u32).map(|at| at.wrapping_mul(2_654_435_761)).collect()
@@ -119,7 +119,6 @@ fn a_tiny_upload_counts_as_its_streams_work() -> Result<()> {
 
 /// Each ordered pair of two openings of the device under test, and of it and the CPU.
 fn pairs() -> Vec<[Device; 2]> {
-    let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);
     let merged = device_with(|config| config.merge = StreamMerge::ALL);
     vec![[device(), merged], [device(), cpu()], [cpu(), device()]]
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anabranch::{Config, Device, DeviceSelector, ErrorKind, Matmul, MemoryLimit, Probe, Result};
 
-use crate::common::{config, device, device_with, fails, gpu, in_child, read};
+use crate::common::{config, cpu, device, device_with, fails, gpu, in_child, read};
 
 #[test]
 fn the_device_is_the_one_that_was_asked_for() {
@@ -89,7 +89,7 @@ fn the_cpu_pool_runs_users_work_and_is_resized() -> Result<()> {
 
 #[test]
 fn the_cpu_pool_is_resized_while_work_runs() -> Result<()> {
-    let device = device_with(|config| config.device = DeviceSelector::Cpu);
+    let device = cpu();
     let (s, n, done) = (device.streams().compute(), 256, AtomicBool::new(false));
     let work = || -> Result<_> {
         let (ones, mut sum) = (s.full(n * n, 1.0f32)?, s.zeros(n * n)?);

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use anabranch::{Array, Device, DeviceSelector, ErrorKind, Grid, Kernel, Out, Result, Stream};
+use anabranch::{Array, Device, ErrorKind, Grid, Kernel, Out, Result, Stream};
 use anabranch::{Conv2d, MemoryLimit, Resize};
 
-use crate::common::{MIB, block_on, device, device_with, fails, in_child, read, stall, streams};
+use crate::common::{
+    MIB, block_on, cpu, device, device_with, fails, in_child, read, stall, streams,
+};
 
 /// A kernel that writes to a wild address on a GPU, and panics on the CPU.
 fn faulty(device: &Device) -> Kernel<(Out<i32>, usize)> {
@@ -35,7 +37,7 @@ fn symptom(device: &Device) -> &'static str {
 }
 
 fn every_waiter_gets_the_error() -> Result<()> {
-    let (device, cpu) = (device(), device_with(|config| config.device = DeviceSelector::Cpu));
+    let (device, cpu) = (device(), cpu());
     let (kernel, [a, b]) = (faulty(&device), streams(&device));
     let (mut x, mut host) = (a.zeros(1)?, device.pinned(1)?);
     let stalled = stall(&a);
@@ -91,7 +93,6 @@ fn faults_on_purpose_are_blamed_on_their_line_with_debug_sync() {
 
 #[test]
 fn a_panicking_cpu_kernel_is_an_error_at_the_next_wait_and_spares_other_devices() -> Result<()> {
-    let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);
     let bystander = cpu().streams().compute();
     for captured in [false, true] {
         let device = cpu();
@@ -156,7 +157,7 @@ fn fork_with_work_pending() -> Result<()> {
             |result: &Result<()>| result.as_ref().is_err_and(|e| *e.kind() == ErrorKind::Forked);
         let wrong = results.iter().position(|result| !refused(result));
         drop((graph, x, host, event, gate, s, device));
-        let own = device_with(|config| config.device = DeviceSelector::Cpu).streams().compute();
+        let own = cpu().streams().compute();
         let works = read(&own, &own.full(1, 3)?) == [3];
         // SAFETY: this ends the process at once.
         unsafe { libc::_exit(wrong.map_or(i32::from(!works), |index| 10 + index as i32)) };

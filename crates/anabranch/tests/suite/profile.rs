@@ -285,7 +285,7 @@ fn operations_seconds_apart_keep_their_order() {
 
 #[test]
 fn a_failed_cpu_device_keeps_what_finished_before() {
-    let device = common::device_with(|config| config.device = anabranch::DeviceSelector::Cpu);
+    let device = common::cpu();
     let stream = device.streams().compute();
     let kernel = device.kernel::<(i32,)>("broken").cpu(|_| panic!("on purpose")).load().unwrap();
     let profiler = device.profile().unwrap();
@@ -311,7 +311,7 @@ fn the_variables_profile_a_program_that_knows_nothing_of_them() {
         assert_eq!(read(&stream, &stream.zeros::<i32>(1).unwrap()), [0]);
         drop(stream);
         // Unfinished work must neither hold up the exit nor go unmentioned.
-        let cpu = common::device_with(|config| config.device = anabranch::DeviceSelector::Cpu);
+        let cpu = common::cpu();
         std::mem::forget(cpu.streams().compute().stall().unwrap());
         std::process::exit(7);
     }

@@ -1,8 +1,8 @@
 //! Random fills.
 
-use anabranch::{DeviceSelector, Result, Stream};
+use anabranch::{Result, Stream};
 
-use crate::common::{device, device_with, fails, read};
+use crate::common::{cpu, device, fails, read};
 
 /// Block `index` of Philox4x32-10, as Salmon, Moraes, Dror and Shaw define it.
 fn philox(key: u64, index: u64) -> [u32; 4] {
@@ -55,7 +55,6 @@ fn normal_fills_have_the_right_moments_on_every_device() -> Result<()> {
     }
     assert!(mean(&|z| z[0] * z[1]).abs() < 0.012);
 
-    let cpu = device_with(|config| config.device = DeviceSelector::Cpu);
-    assert!(draw(cpu.streams().compute())?.iter().zip(x).all(|(a, b)| (a - b).abs() < 1e-3));
+    assert!(draw(cpu().streams().compute())?.iter().zip(x).all(|(a, b)| (a - b).abs() < 1e-3));
     Ok(())
 }

@@ -3,9 +3,9 @@
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use anabranch::{Error, ErrorKind, Matmul, Result, Stream};
+use anabranch::{ErrorKind, Matmul, Result, Stream};
 
-use crate::common::{device, read};
+use crate::common::{device, fails, read};
 
 fn without_hanging(test: fn() -> Result<()>) -> Result<()> {
     let (sender, result) = channel();
@@ -14,9 +14,8 @@ fn without_hanging(test: fn() -> Result<()>) -> Result<()> {
 }
 
 #[track_caller]
-fn assert_refused(error: Option<Error>) {
-    let error = error.expect("the call was allowed");
-    assert!(error.to_string().contains("cannot use a device"), "{error}");
+fn assert_refused(result: Result<()>) {
+    fails(result, "cannot use a device");
 }
 
 #[test]
@@ -29,10 +28,10 @@ fn foreign_code_is_refused_the_calls_that_need_its_own_locks() -> Result<()> {
         // SAFETY: the body enqueues nothing.
         unsafe {
             stream.foreign("reentry", (&x, &pinned), |_, _| {
-                assert_refused(x.ready().wait().err());
-                assert_refused(pinned.idle().wait().err());
-                assert_refused(stream.host_function("nothing", (), |()| {}).err());
-                assert_refused(stream.matmul(&Matmul::new(1, 1, 1), &x, &x, &mut y).err());
+                assert_refused(x.ready().wait());
+                assert_refused(pinned.idle().wait());
+                assert_refused(stream.host_function("nothing", (), |()| {}));
+                assert_refused(stream.matmul(&Matmul::new(1, 1, 1), &x, &x, &mut y));
                 Ok(())
             })?;
         }
@@ -90,7 +89,7 @@ fn a_host_function_may_own_a_value_whose_destructor_uses_its_stream() -> Result<
             let owned = Waits(stream.clone(), sender);
             stream.host_function("own", (), move |()| _ = std::hint::black_box(&owned))?;
             if let Err(error) = dropped.recv().unwrap() {
-                assert_refused(Some(error));
+                assert_refused(Err(error));
             }
         }
         stream.synchronize()

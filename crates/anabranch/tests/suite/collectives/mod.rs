@@ -8,21 +8,15 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anabranch::{Communicator, Config, Device, DeviceSelector};
+use anabranch::{Communicator, DeviceSelector};
 
-use crate::common::{child, config, device, is_child};
+use crate::common::{child, config, cpu, device, is_child};
 
 /// Longer than any passing test takes, even under compute-sanitizer.
 const PATIENCE: Duration = Duration::from_secs(180);
 
 fn on_gpu() -> bool {
     config().device != DeviceSelector::Cpu
-}
-
-fn cpu() -> Device {
-    let mut config: Config = config();
-    config.device = DeviceSelector::Cpu;
-    Device::open(config).unwrap()
 }
 
 struct Rank {

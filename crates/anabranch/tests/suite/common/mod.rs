@@ -43,6 +43,11 @@ pub fn device_with(edit: impl FnOnce(&mut Config)) -> Device {
     Device::open(config).unwrap()
 }
 
+/// Like [`device`], but the CPU whichever device is under test.
+pub fn cpu() -> Device {
+    device_with(|config| config.device = DeviceSelector::Cpu)
+}
+
 /// Like [`device`], for a test that makes no sense on the CPU.
 pub fn gpu() -> Device {
     let device = device();

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use anabranch::{Array, Error, ErrorKind, Foreign, Result, Stream};
 
 use super::cu;
-use crate::common::{device, gpu, let_others_run, read, stall, streams};
+use crate::common::{device, fails, gpu, let_others_run, read, stall, streams};
 
 /// Copies as another library would: on the raw stream, or on the CPU on the spot.
 ///
@@ -124,9 +124,9 @@ fn using_the_device_from_inside_is_an_error_and_no_deadlock() {
                 stream.lend(&mut y).map(drop),
                 device.capture(|_| Ok(())).map(drop),
             ] {
-                assert!(refused.unwrap_err().to_string().contains("cannot use a device"));
+                fails(refused, "cannot use a device");
             }
-            assert!(foreign.scratch(usize::MAX).unwrap_err().to_string().contains("overflow"));
+            fails(foreign.scratch(usize::MAX), "overflow");
             foreign.scratch(1 << 60)
         })
     };
@@ -150,8 +150,8 @@ fn a_gpu_captures_foreign_code_and_the_cpu_refuses() {
         })
     };
     if !device.is_gpu() {
-        let message = capture(&x, ENDINGS[0]).unwrap_err().to_string();
-        return assert!(message.contains("use a host function"), "{message}");
+        fails(capture(&x, ENDINGS[0]), "use a host function");
+        return;
     }
     for ending in [1, 2] {
         let attempt = || capture(&x, ENDINGS[ending]).map(|graph| graph.output().0);

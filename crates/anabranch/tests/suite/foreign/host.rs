@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anabranch::{DeviceSelector, ErrorKind, Result};
+use anabranch::{ErrorKind, Result};
 
 use super::witness;
-use crate::common::{MIB, device, device_with, fails, let_others_run, stall, streams};
+use crate::common::{MIB, cpu, device, fails, let_others_run, stall, streams};
 
 #[test]
 fn a_host_function_takes_its_turn_and_is_dropped_afterwards() {
@@ -72,7 +72,6 @@ fn a_panic_in_a_host_function_fails_the_device_and_skips_later_ones() {
 
 #[test]
 fn a_panic_in_a_host_function_fails_the_devices_that_wait_for_it() -> Result<()> {
-    let cpu = || device_with(|config| config.device = DeviceSelector::Cpu);
     for (open, by_copy) in [(device as fn() -> _, true), (device, false), (cpu, true), (cpu, false)]
     {
         let ([source], [heir]) = (streams(&device()), streams(&open()));

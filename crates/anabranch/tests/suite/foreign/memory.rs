@@ -3,7 +3,7 @@
 use anabranch::{Array, Device, ErrorKind, Matmul, Pod, Stream};
 
 use super::{Watcher, Witness, cu, enter, witness};
-use crate::common::{device, gpu, let_others_run, read, stall, streams};
+use crate::common::{device, fails, gpu, let_others_run, read, stall, streams};
 
 /// 64 KiB, aligned to 256 bytes, from an allocator that is not the pool's.
 pub struct Outside {
@@ -126,7 +126,7 @@ fn what_cannot_be_wrapped_or_released_is_refused() {
         [(shared, "still has it"), (stream.release::<()>(&mut x), "not wrap"), (own, "not wrap")]
     };
     for (outcome, text) in refusals {
-        assert!(outcome.unwrap_err().to_string().contains(text));
+        fails(outcome, text);
     }
     assert_eq!(read(&stream, &x), [9; 2]);
     drop(x);
@@ -139,8 +139,7 @@ fn memory_at_an_odd_address_is_not_taken_for_aligned() {
     let stream = device.streams().compute();
     let ((outside, watcher), n) = (Outside::new(&device), 64);
     let mut a = outside.wrap::<f32>(&stream, 4, n * n);
-    let error = a.view().cast::<u64>().unwrap_err();
-    assert!(error.to_string().contains("aligned to 4 bytes, not 8"), "{error}");
+    fails(a.view().cast::<u64>(), "aligned to 4 bytes, not 8");
 
     stream.sequence(&mut a, 0.0).unwrap();
     let (ones, mut sums) = (stream.full(n * n, 1.0).unwrap(), stream.alloc(n * n).unwrap());
@@ -157,7 +156,7 @@ fn gpu_only_ordinary_host_memory_cannot_be_wrapped() {
     let mut values = vec![0u8; 16];
     // SAFETY: the call is refused.
     let outcome = unsafe { gpu().streams().compute().wrap(values.as_mut_ptr(), 16, ()) };
-    assert!(outcome.unwrap_err().to_string().contains("neither device memory nor pinned"));
+    fails(outcome, "neither device memory nor pinned");
 }
 
 /// The borrower is an array wrapped around the loan's pointer, which the lender knows nothing of.

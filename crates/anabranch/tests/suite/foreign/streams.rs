@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anabranch::{Config, Device, DeviceSelector, ErrorKind};
+use anabranch::ErrorKind;
 
 use super::memory::Outside;
 use super::{Witness, cu, enter, status, witness};
-use crate::common::{gpu, let_others_run, read, stall, streams};
+use crate::common::{cpu, gpu, let_others_run, read, stall, streams};
 
 const NOT_READY: i32 = 600;
 
@@ -74,10 +74,8 @@ impl Drop for RawStall {
 
 #[test]
 fn the_cpu_has_no_raw_streams() {
-    let mut config = Config::default();
-    config.device = DeviceSelector::Cpu;
     // SAFETY: the call is refused.
-    let error = unsafe { Device::open(config).unwrap().borrow_stream(null_mut(), ()) }.unwrap_err();
+    let error = unsafe { cpu().borrow_stream(null_mut(), ()) }.unwrap_err();
     assert!(matches!(error.kind(), ErrorKind::Unsupported { .. }));
 }
 
