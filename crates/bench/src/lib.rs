@@ -1,6 +1,8 @@
 //! The work that Anabranch's benchmarks time, for `anabranch bench` and for the comparison with peers.
 //!
 //! Each row opens a device of its own, checks its results once, and gives a [`Sampler`].
+//!
+//! Its items are public only for the other crates of this project, and may change in any release.
 
 mod elementwise;
 mod issue;

@@ -2,6 +2,8 @@
 //!
 //! [`programs`] runs random programs on a device and compares each with a sequential model that
 //! shares no code with the runtime. [`numerics`] checks the results of each library.
+//!
+//! Its items are public only for the other crates of this project, and may change in any release.
 
 mod ballast;
 mod generate;
