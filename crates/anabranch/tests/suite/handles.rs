@@ -4,20 +4,9 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use anabranch::{Array, Foreign, Probe, Result, Stream};
-use libloading::Library;
 
 use crate::common::{config, device, fails, gpu, let_others_run, read, stall, streams};
-
-type Handle = *mut c_void;
-
-/// Calls a function of a loaded library, and checks its status.
-macro_rules! call {
-    ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {{
-        let library = Library::new($library).unwrap();
-        let function = library.get::<unsafe extern "C" fn($($type),*) -> i32>(stringify!($name).as_bytes());
-        assert_eq!(function.unwrap()($($value),*), 0, stringify!($name));
-    }};
-}
+use crate::raw::cu;
 
 const CUDNN: &str = "libcudnn.so.9";
 
@@ -37,7 +26,7 @@ fn foreign_code_gets_pointers_and_its_turn() -> Result<()> {
         b.foreign("copy", (&x.slice(1..)?, &mut y), |foreign, (from, to)| {
             if device.is_gpu() {
                 let stream = foreign.stream()?;
-                call!("libcuda.so.1", cuMemcpyAsync(to => *mut u8, from => *const u8, 3 => usize, stream => Handle));
+                cu!(cuMemcpyAsync(to, from, 3usize, stream));
             } else {
                 fails(foreign.cublas(), "");
                 to.copy_from(from, 3);
@@ -59,9 +48,9 @@ fn gpu_only_each_stream_has_its_own_handles_bound_to_it() -> Result<()> {
         let [mut of_cublas, mut of_cudnn, mut context] = [null_mut(); 3];
         // SAFETY: each call stores one handle.
         unsafe {
-            call!(&cublas, cublasGetStream_v2(all[1] => Handle, &mut of_cublas => *mut Handle));
-            call!(CUDNN, cudnnGetStream(all[2] => Handle, &mut of_cudnn => *mut Handle));
-            call!("libcuda.so.1", cuCtxGetCurrent(&mut context => *mut Handle));
+            cu!(&cublas, cublasGetStream_v2(all[1], &raw mut of_cublas));
+            cu!(CUDNN, cudnnGetStream(all[2], &raw mut of_cudnn));
+            cu!(cuCtxGetCurrent(&raw mut context));
         }
         assert_eq!([of_cublas, of_cudnn, context], [all[0], all[0], device.raw_context().unwrap()]);
         Ok(all)
@@ -86,7 +75,7 @@ fn gpu_only_cublas_work_is_ordered_and_captured() -> Result<()> {
     let double = |s: &Stream, x: &mut Array<f32>| unsafe {
         s.foreign("double", x, |foreign, x| {
             let handle = foreign.cublas()?;
-            call!(&cublas, cublasSscal_v2(handle => Handle, 3 => i32, &2.0 => *const f32, x => *mut f32, 1 => i32));
+            cu!(&cublas, cublasSscal_v2(handle, 3i32, &2.0f32, x, 1i32));
             Ok(())
         })
     };
@@ -108,22 +97,19 @@ fn gpu_only_cublas_work_is_ordered_and_captured() -> Result<()> {
 fn gpu_only_the_sum_descriptor_adds_tensors() -> Result<()> {
     let s = gpu().streams().compute();
     let (a, b, mut c) =
-        (s.array_from(&[1.0f32, 2.0])?, s.array_from(&[10.0f32, 20.0])?, s.zeros(2)?);
+        (s.array_from(&[1.0f32, 2.0])?, s.array_from(&[10.0f32, 20.0])?, s.zeros::<f32>(2)?);
     // SAFETY: the descriptor describes the two elements of each operand.
     unsafe {
         s.foreign("sum", (&a, &b, &mut c), |foreign, (a, b, c)| {
-            let (cudnn, sum, mut shape) = (foreign.cudnn()?, foreign.sum_descriptor()?, null_mut());
-            call!(CUDNN, cudnnCreateTensorDescriptor(&mut shape => *mut Handle));
-            call!(CUDNN, cudnnSetTensor4dDescriptor(
-                shape => Handle, 0 => i32, 0 => i32, 1 => i32, 2 => i32, 1 => i32, 1 => i32
-            ));
-            call!(CUDNN, cudnnOpTensor(
-                cudnn => Handle, sum => Handle,
-                &1.0 => *const f32, shape => Handle, a => *const f32,
-                &1.0 => *const f32, shape => Handle, b => *const f32,
-                &0.0 => *const f32, shape => Handle, c => *mut f32
-            ));
-            call!(CUDNN, cudnnDestroyTensorDescriptor(shape => Handle));
+            let (cudnn, sum, mut shape) =
+                (foreign.cudnn()?, foreign.sum_descriptor()?, null_mut::<c_void>());
+            cu!(CUDNN, cudnnCreateTensorDescriptor(&raw mut shape));
+            cu!(CUDNN, cudnnSetTensor4dDescriptor(shape, 0i32, 0i32, 1i32, 2i32, 1i32, 1i32));
+            cu!(
+                CUDNN,
+                cudnnOpTensor(cudnn, sum, &1.0f32, shape, a, &1.0f32, shape, b, &0.0f32, shape, c)
+            );
+            cu!(CUDNN, cudnnDestroyTensorDescriptor(shape));
             Ok(())
         })?;
     }

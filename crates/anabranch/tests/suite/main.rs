@@ -31,6 +31,7 @@ mod ordering;
 mod pinned;
 mod profile;
 mod random;
+mod raw;
 mod reentry;
 mod sizes;
 mod streams;

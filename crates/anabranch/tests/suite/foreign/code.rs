@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anabranch::{Array, Error, ErrorKind, Foreign, Result, Stream};
 
-use super::cu;
 use crate::common::{device, fails, gpu, let_others_run, read, stall, streams};
+use crate::raw::{cu, status};
 
 /// Copies as another library would: on the raw stream, or on the CPU on the spot.
 ///
@@ -181,7 +181,7 @@ fn gpu_only_foreign_code_that_spoils_its_capture_harms_nothing() {
     // SAFETY: the call fails, since a stream cannot be waited for while it is captured.
     let spoiled = device.capture(|s| unsafe {
         s.foreign("impatient", (), |foreign, ()| {
-            Ok(super::status!(cuStreamSynchronize(foreign.stream()?)))
+            Ok(status!(cuStreamSynchronize(foreign.stream()?)))
         })
     });
     assert!(matches!(spoiled.unwrap_err().kind(), ErrorKind::Driver { .. }));

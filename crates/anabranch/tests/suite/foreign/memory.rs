@@ -2,8 +2,9 @@
 
 use anabranch::{Array, Device, ErrorKind, Matmul, Pod, Stream};
 
-use super::{Watcher, Witness, cu, enter, witness};
+use super::{Watcher, Witness, enter, witness};
 use crate::common::{device, fails, gpu, let_others_run, read, stall, streams};
+use crate::raw::cu;
 
 /// 64 KiB, aligned to 256 bytes, from an allocator that is not the pool's.
 pub struct Outside {

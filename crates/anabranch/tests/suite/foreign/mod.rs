@@ -6,35 +6,12 @@ mod memory;
 mod streams;
 
 use std::ffi::c_void;
-use std::sync::LazyLock;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use anabranch::Device;
 
-static DRIVER: LazyLock<libloading::Library> = LazyLock::new(|| {
-    // SAFETY: this is the driver, which the device under test has loaded.
-    unsafe { libloading::Library::new("libcuda.so.1") }.unwrap()
-});
-
-/// Calls a function of the driver with these arguments' types, and gives its status.
-macro_rules! status {
-    (@infer $argument:expr) => { _ };
-    ($name:ident($($argument:expr),*)) => {
-        crate::foreign::DRIVER
-            .get::<unsafe extern "C" fn($(crate::foreign::status!(@infer $argument)),*) -> i32>(
-                stringify!($name).as_bytes(),
-            )
-            .unwrap()($($argument),*)
-    };
-}
-use status;
-
-/// Like `status`, for a call that must succeed.
-macro_rules! cu {
-    ($($call:tt)*) => { assert_eq!(crate::foreign::status!($($call)*), 0, stringify!($($call)*)) };
-}
-use cu;
+use crate::raw::cu;
 
 /// Makes a GPU's context current on this thread.
 fn enter(device: &Device) {

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use anabranch::ErrorKind;
 
 use super::memory::Outside;
-use super::{Witness, cu, enter, status, witness};
+use super::{Witness, enter, witness};
 use crate::common::{cpu, gpu, let_others_run, read, stall, streams};
+use crate::raw::{cu, status};
 
 const NOT_READY: i32 = 600;
 
