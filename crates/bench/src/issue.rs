@@ -1,14 +1,12 @@
 //! The cost of issuing work, and how it grows.
 
 use std::hint::black_box;
-use std::sync::Barrier;
-use std::time::Instant;
 
 use anabranch::{Config, Device, Stream};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 
 use crate::tiny::{Operands, Tiny};
-use crate::{Sampler, noise, sampler};
+use crate::{Sampler, noise, sampler, sampler_on_threads};
 
 /// The number of independent chains in `graph_chains`.
 pub const CHAINS: usize = 8;
@@ -60,24 +58,14 @@ pub fn launch_on_streams(config: &Config, count: usize) -> Result<Sampler> {
 /// The time for each launch, of all those that `count` threads make at once on their own streams.
 pub fn launch_on_threads(config: &Config, count: usize) -> Result<Sampler> {
     let (device, tiny) = Tiny::open(config)?;
-    let mut lanes: Vec<_> =
-        (0..count).map(|_| checked(&tiny, device.new_stream()?)).collect::<Result<_>>()?;
-    Ok(Box::new(move || {
-        let ready = Barrier::new(count);
-        let work = |(stream, x): &mut (Stream, Operands)| -> Result<f64> {
-            ready.wait();
-            let start = Instant::now();
-            (0..LAUNCHES).try_for_each(|_| tiny.launch(stream, &x.a, &x.b, &mut x.c))?;
-            stream.synchronize()?;
-            Ok(start.elapsed().as_secs_f64() * 1e6 / (count * LAUNCHES) as f64)
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(|| work(lane))).collect();
-            threads.into_iter().try_fold(0.0, |most: f64, thread| {
-                Ok(most.max(thread.join().map_err(|_| anyhow!("a thread panicked"))??))
-            })
-        })
-    }))
+    let lanes = (0..count).map(|_| checked(&tiny, device.new_stream()?)).collect::<Result<_>>()?;
+    Ok(sampler_on_threads(
+        lanes,
+        LAUNCHES,
+        |_| Ok(()),
+        move |(stream, x)| Ok(tiny.launch(stream, &x.a, &x.b, &mut x.c)?),
+        |(stream, _)| Ok(stream.synchronize()?),
+    ))
 }
 
 pub(crate) fn ping_pong(config: &Config) -> Result<Sampler> {

@@ -19,7 +19,7 @@ pub use issue::{
     launch_on_threads,
 };
 pub use models::resnet50_memory;
-pub use timing::{Sampler, medians, noise, sampler};
+pub use timing::{Sampler, medians, noise, sampler, sampler_on_threads};
 pub use tiny::{TINY_LEN, TINY_SOURCE, check_tiny};
 pub use transfer::{LARGE_BYTES, round_trip};
 

@@ -1,8 +1,9 @@
 //! Taking samples and their medians.
 
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use rayon::prelude::*;
 
 /// Takes one sample: the microseconds of one unit of work.
@@ -15,12 +16,45 @@ pub fn sampler<S: 'static>(
     step: impl Fn(&mut S) -> Result<()> + 'static,
     finish: impl Fn(&mut S) -> Result<()> + 'static,
 ) -> Sampler {
+    Box::new(move || time(&mut state, repeats, &step, &finish))
+}
+
+/// Like [`sampler`] on a thread for each of `states`, all at once, after `enter` has run on each.
+/// A sample is the slowest thread's time, shared among all the steps.
+pub fn sampler_on_threads<S: Send + 'static>(
+    mut states: Vec<S>,
+    repeats: usize,
+    enter: impl Fn(&mut S) -> Result<()> + Sync + 'static,
+    step: impl Fn(&mut S) -> Result<()> + Sync + 'static,
+    finish: impl Fn(&mut S) -> Result<()> + Sync + 'static,
+) -> Sampler {
+    let (count, ready) = (states.len(), Barrier::new(states.len()));
     Box::new(move || {
-        let start = Instant::now();
-        (0..repeats).try_for_each(|_| step(&mut state))?;
-        finish(&mut state)?;
-        Ok(start.elapsed().as_secs_f64() * 1e6 / repeats as f64)
+        let work = |state: &mut S| {
+            let entered = enter(state);
+            ready.wait();
+            entered.and_then(|()| time(state, repeats, &step, &finish))
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = states.iter_mut().map(|one| scope.spawn(|| work(one))).collect();
+            threads.into_iter().try_fold(0.0, |most: f64, thread| {
+                let time = thread.join().map_err(|_| anyhow!("a thread panicked"))??;
+                Ok(most.max(time / count as f64))
+            })
+        })
     })
+}
+
+fn time<S>(
+    state: &mut S,
+    repeats: usize,
+    step: impl Fn(&mut S) -> Result<()>,
+    finish: impl Fn(&mut S) -> Result<()>,
+) -> Result<f64> {
+    let start = Instant::now();
+    (0..repeats).try_for_each(|_| step(state))?;
+    finish(state)?;
+    Ok(start.elapsed().as_secs_f64() * 1e6 / repeats as f64)
 }
 
 /// Samples each in turn, after one round of warming up, and gives their medians. There are at least

@@ -2,13 +2,12 @@
 
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
-use std::sync::Barrier;
-use std::time::Instant;
 
 use anabranch_bench::{
     CHAIN_LENGTH, CHAINS, LARGE_BYTES, LAUNCHES, Sampler, TINY_LEN, TINY_SOURCE, noise, sampler,
+    sampler_on_threads,
 };
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::{DevicePtr, result, sys};
 
 use crate::safe::Tiny;
@@ -91,25 +90,9 @@ pub fn launch(busy: bool) -> Result<Sampler> {
 }
 
 pub fn launch_on_threads(count: usize) -> Result<Sampler> {
-    let mut lanes: Vec<_> = (0..count).map(|_| Raw::checked()).collect::<Result<_>>()?;
-    Ok(Box::new(move || {
-        let ready = Barrier::new(count);
-        let work = |raw: &mut Raw| -> Result<f64> {
-            let bound = raw.owner.stream.context().bind_to_thread();
-            ready.wait();
-            bound?;
-            let start = Instant::now();
-            (0..LAUNCHES).try_for_each(|_| raw.forward())?;
-            raw.finish()?;
-            Ok(start.elapsed().as_secs_f64() * 1e6 / (count * LAUNCHES) as f64)
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(|| work(lane))).collect();
-            threads.into_iter().try_fold(0.0, |most: f64, thread| {
-                Ok(most.max(thread.join().map_err(|_| anyhow!("a thread panicked"))??))
-            })
-        })
-    }))
+    let lanes = (0..count).map(|_| Raw::checked()).collect::<Result<_>>()?;
+    let enter = |raw: &mut Raw| Ok(raw.owner.stream.context().bind_to_thread()?);
+    Ok(sampler_on_threads(lanes, LAUNCHES, enter, Raw::forward, Raw::finish))
 }
 
 pub fn ping_pong() -> Result<Sampler> {

@@ -1,5 +1,6 @@
 //! Holding the histories of one operation's buffers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -61,7 +62,7 @@ impl<'a> Locks<'a> {
         &mut self,
         index: usize,
         user: User,
-        mut follow: impl FnMut(Stamp),
+        follow: impl FnMut(Stamp),
     ) -> Outcome<usize> {
         let (Access { buffer, range, write }, state) = self.get(index);
         if buffer.refuses(*write) {
@@ -74,11 +75,7 @@ impl<'a> Locks<'a> {
         if state.history.span_count() > MANY_SPANS {
             buffer.tidy(state, range.len() == buffer.bytes);
         }
-        state.history.conflicts(range.clone(), *write, |rule, stamp| {
-            if rule.holds() {
-                follow(stamp);
-            }
-        });
+        state.predecessors(range.clone(), *write, follow);
         Ok(address + range.start)
     }
 
@@ -104,6 +101,18 @@ impl<'a> Locks<'a> {
     }
 }
 
+impl State {
+    /// Reports what an operation must follow, by the rules that are in force.
+    #[inline]
+    fn predecessors(&self, range: Range<usize>, write: bool, mut follow: impl FnMut(Stamp)) {
+        self.history.conflicts(range, write, |rule, stamp| {
+            if rule.holds() {
+                follow(stamp);
+            }
+        });
+    }
+}
+
 /// The lock of a buffer that an operation uses all of, in the cases that need the least work.
 pub(crate) struct Whole<'a>(LatchGuard<'a, State>);
 
@@ -126,14 +135,10 @@ impl<'a> Whole<'a> {
     }
 
     #[inline(never)]
-    fn look(&self, access: &Access, mut follow: impl FnMut(Stamp)) -> bool {
+    fn look(&self, access: &Access, follow: impl FnMut(Stamp)) -> bool {
         let simple = self.0.history.span_count() == 1;
         if simple {
-            self.0.history.conflicts(0..access.buffer.bytes, access.write, |rule, stamp| {
-                if rule.holds() {
-                    follow(stamp);
-                }
-            });
+            self.0.predecessors(0..access.buffer.bytes, access.write, follow);
         }
         simple
     }
