@@ -1,11 +1,13 @@
 //! Typed arrays in device and pinned memory, and the copies between them.
 
 mod copy;
+mod crew;
 mod pinned;
 mod resize;
 mod staging;
 mod table;
 mod tiny;
+mod uncached;
 mod view;
 
 use std::fmt;
@@ -13,6 +15,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+pub(crate) use crew::Crew;
 pub use pinned::{HostMut, HostRef, PinnedArray};
 pub use resize::Resize;
 use smallvec::SmallVec;

@@ -3,12 +3,11 @@
 //! The driver copies pageable memory on one thread, and may block behind other work while it does.
 //! Here several threads each fill one slot while the device drains another.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
-use super::{Array, AsView, AsViewMut, PinnedArray, View};
+use super::crew::MOST_THREADS;
+use super::{Array, AsView, AsViewMut, PinnedArray, View, uncached};
 use crate::device::Access;
 use crate::error::{Call, Outcome, Result, check_len, system};
 use crate::stream::{Pending, Stream};
@@ -17,8 +16,8 @@ use crate::stream::{Pending, Stream};
 const SLOT: usize = 1 << 20;
 /// A thread is worth starting for this many bytes. Less than that is staged in one piece.
 const THREAD_SHARE: usize = 4 << 20;
-/// More threads than this only compete for memory bandwidth.
-const MOST_THREADS: usize = 12;
+/// A copy of this size outgrows the caches, and is long enough to gain from slots twice as large.
+const HUGE: usize = 64 << 20;
 
 impl Stream {
     /// A new array that holds a copy of `values`. See [`upload`](Self::upload).
@@ -105,12 +104,13 @@ impl Stream {
                 to,
             );
         }
-        self.in_parallel(call, bytes.chunks(SLOT), |slots, pieces| {
-            for (turn, (index, piece)) in pieces.enumerate() {
+        let slot = self.slot_for(bytes.len());
+        self.in_parallel(call, slot, bytes.chunks(slot), |slots, pieces| {
+            for (turn, (offset, piece)) in pieces.enumerate() {
                 let slot = &mut slots[turn % 2];
                 slot.borrow_mut()?[..piece.len()].copy_from_slice(piece);
                 let from = slot.view().part(..piece.len())?.read();
-                self.copy_bytes(call, from, within(&to, index, piece.len()))?;
+                self.copy_bytes(call, from, within(&to, offset, piece.len()))?;
             }
             Ok(())
         })?;
@@ -132,15 +132,17 @@ impl Stream {
             bytes.copy_from_slice(&staged.borrow()?);
             return Ok(());
         }
-        self.in_parallel(call, bytes.chunks_mut(SLOT), |[next, landing], pieces| {
+        let slot = self.slot_for(bytes.len());
+        let land = if bytes.len() >= HUGE { uncached::copy } else { <[u8]>::copy_from_slice };
+        self.in_parallel(call, slot, bytes.chunks_mut(slot), |[next, landing], pieces| {
             let mut waiting: Option<&mut [u8]> = None;
             for piece in pieces.map(Some).chain([None]) {
-                if let Some((index, piece)) = &piece {
+                if let Some((offset, piece)) = &piece {
                     let to = Access { range: 0..piece.len(), ..next.view_mut().write() };
-                    self.copy_bytes(call, within(&from, *index, piece.len()), to)?;
+                    self.copy_bytes(call, within(&from, *offset, piece.len()), to)?;
                 }
                 if let Some(piece) = waiting {
-                    piece.copy_from_slice(&landing.borrow()?[..piece.len()]);
+                    land(piece, &landing.borrow()?[..piece.len()]);
                 }
                 waiting = piece.map(|(_, piece)| piece);
                 std::mem::swap(next, landing);
@@ -158,42 +160,40 @@ impl Stream {
             .map_or(THREAD_SHARE, |limit| (limit / 2).clamp(SLOT, THREAD_SHARE))
     }
 
-    /// Runs `work` on this thread and some others. Each has two slots and takes numbered pieces.
+    fn slot_for(&self, bytes: usize) -> usize {
+        let roomy = self.device.0.config.pinned_limit.is_none_or(|limit| limit >= HUGE);
+        if bytes >= HUGE && roomy { 2 * SLOT } else { SLOT }
+    }
+
+    /// Runs `work` on this thread and some others. Each has two slots, and takes pieces of that
+    /// size with their offsets.
     fn in_parallel<P: Send>(
         &self,
         call: Call,
+        slot: usize,
         pieces: impl ExactSizeIterator<Item = P> + Send,
         work: impl Fn(&mut [PinnedArray<u8>; 2], &mut dyn Iterator<Item = (usize, P)>) -> Outcome + Sync,
     ) -> Outcome {
-        let threads = (pieces.len() * SLOT / THREAD_SHARE)
+        let threads = (pieces.len() * slot / THREAD_SHARE)
             .min(self.device.cpu_pool().threads())
             .min(MOST_THREADS);
         let slots = || -> Outcome<_> {
             Ok([
-                PinnedArray::new(call, &self.device, SLOT)?,
-                PinnedArray::new(call, &self.device, SLOT)?,
+                PinnedArray::new(call, &self.device, slot)?,
+                PinnedArray::new(call, &self.device, slot)?,
             ])
         };
-        let pieces = Mutex::new(pieces.enumerate());
+        let pieces = Mutex::new((0..).step_by(slot).zip(pieces));
         let run = &|mut slots| work(&mut slots, &mut std::iter::from_fn(|| pieces.lock().next()));
         let own = slots()?;
-        std::thread::scope(|scope| {
-            // A helper that cannot get memory or a thread leaves its share to the others.
-            let helper = |_| {
-                let slots = slots().ok()?;
-                std::thread::Builder::new().spawn_scoped(scope, move || run(slots)).ok()
-            };
-            let helpers: Vec<_> = (1..threads).map_while(helper).collect();
-            let lost = |_| Err(system("stage a copy", "a thread panicked"));
-            helpers
-                .into_iter()
-                .fold(run(own), |outcome, helper| outcome.and(helper.join().unwrap_or_else(lost)))
-        })
+        // A helper that cannot get memory or a thread leaves its share to the others.
+        let jobs = (1..threads).map_while(|_| slots().ok()).map(|slots| move || run(slots));
+        self.device.0.crew.run(jobs, || run(own))
     }
 }
 
-/// Piece number `index` of `whole`.
-fn within<'a>(whole: &Access<'a>, index: usize, len: usize) -> Access<'a> {
-    let start = whole.range.start + index * SLOT;
-    Access { range: Range { start, end: start + len }, ..*whole }
+/// The `len` bytes at `offset` in `whole`.
+fn within<'a>(whole: &Access<'a>, offset: usize, len: usize) -> Access<'a> {
+    let start = whole.range.start + offset;
+    Access { range: start..start + len, ..*whole }
 }

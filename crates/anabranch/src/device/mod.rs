@@ -13,6 +13,7 @@ pub(crate) use buffer::{Access, Buffer, Locks, Whole, check_disjoint};
 use parking_lot::Mutex;
 pub use probe::{DeviceInfo, LibraryInfo, Probe};
 
+use crate::array::Crew;
 use crate::backend::Space;
 use crate::backend::cpu::CpuPool;
 use crate::config::{Config, DeviceSelector};
@@ -40,6 +41,7 @@ pub(crate) struct Core {
     device_pool: Pool,
     pinned_pool: Pool,
     cpu_pool: CpuPool,
+    pub crew: Crew,
     pub group: Group,
     pub numbered: Mutex<HashMap<usize, Arc<Lane>>>,
     /// How many captures are under way, so that the usual answer takes one load.
@@ -55,8 +57,8 @@ impl Drop for Core {
     fn drop(&mut self) {
         // The parent's threads may have held the locks of any of these.
         if self.timelines.process.check().is_err() {
-            let notifier = std::mem::take(&mut self.notifier);
-            std::mem::forget((notifier, self.timelines.clone(), self.cpu_pool.clone()));
+            let threads = (std::mem::take(&mut self.notifier), std::mem::take(&mut self.crew));
+            std::mem::forget((threads, self.timelines.clone(), self.cpu_pool.clone()));
         }
     }
 }

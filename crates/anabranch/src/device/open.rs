@@ -121,6 +121,7 @@ fn assemble(
         device_pool,
         pinned_pool,
         cpu_pool,
+        crew: Default::default(),
         group,
         numbered: Default::default(),
         captures: AtomicUsize::new(0),

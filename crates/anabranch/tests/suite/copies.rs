@@ -27,6 +27,23 @@ fn large_slices_are_staged_in_little_pinned_memory() -> Result<()> {
 }
 
 #[test]
+fn huge_slices_arrive_whole_at_any_alignment() -> Result<()> {
+    let len = 64 * MIB + 12_345;
+    let values = pattern(len / 4 + 1);
+    let bytes = &bytemuck::cast_slice::<u32, u8>(&values)[1..=len];
+    for (pinned_limit, most) in [(None, 16 * MIB), (Some(2 * MIB), 2 * MIB)] {
+        let device =
+            device_with(|config| (config.threads, config.pinned_limit) = (4, pinned_limit));
+        let x = device.streams().upload().array_from(bytes)?;
+        let mut back = vec![7; len + 4];
+        device.streams().download().download(&x, &mut back[3..3 + len])?;
+        assert!(back[3..3 + len] == *bytes && back[..3] == [7; 3] && back[3 + len] == 7);
+        assert!(device.pinned_memory().peak_live <= most);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_large_copy_is_ordered_like_any_other() -> Result<()> {
     let device = device_with(|config| config.threads = 3);
     device.reserve_pinned(16 * MIB)?;
