@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::error::{Outcome, system};
 
 /// The threads of one copy, with the caller's. More only compete for memory bandwidth.
-pub(super) const MOST_THREADS: usize = 12;
+pub(super) const MOST_THREADS: usize = 14;
 
 type Job<'a> = Box<dyn FnOnce() -> Outcome + Send + 'a>;
 

@@ -21,7 +21,7 @@ const LOOKS: usize = 2000;
 
 impl Stream {
     /// The compute stream, if this is the idle `copy_lane` and the copy would have nothing ahead of it
-    /// there but the operation that it must follow anyway.
+    /// there but work that it would wait for anyway.
     pub(super) fn shortcut(&self, copy_lane: &Lane, array: &Access) -> Option<Stream> {
         let (core, lane) = (&self.device.0, &*self.lane);
         let eligible = (1..=TINY).contains(&array.range.len())
@@ -38,7 +38,10 @@ impl Stream {
             (&core.group.compute, |lane: &Lane| core.timelines.is_finished(lane.latest()));
         let direct = match array.buffer.pending(array.range.clone(), array.write)[..] {
             [] => idle(compute),
-            [only] => only == compute.latest(),
+            [only] if only == compute.latest() => true,
+            // With no mark, a wait for that operation is a wait for the whole lane. A download takes
+            // its own stream all the same, which starts the marks that let the next one end sooner.
+            [only] => array.write && only.lane == compute.index && !compute.has_mark(only.number),
             _ => false,
         };
         (direct && (std::ptr::eq(lane, &**compute) || idle(lane)))

@@ -120,7 +120,7 @@ impl Lane {
         if self.finished() >= number {
             return Ok(Signal::Finished);
         }
-        if !self.borrowed && self.marks.lock().covering(number).is_none() {
+        if !self.borrowed && !self.has_mark(number) {
             let latest = self.latest().number;
             if latest == number {
                 return Ok(Signal::Queue);

@@ -89,6 +89,11 @@ impl Marks {
 }
 
 impl Lane {
+    /// Whether there is a mark at or after operation `number`.
+    pub fn has_mark(&self, number: u64) -> bool {
+        self.marks.lock().covering(number).is_some()
+    }
+
     /// Runs `look` on the earliest mark at or after operation `number`, which is recorded now if
     /// there is none. Gives `None` if the operation is known to have finished.
     #[inline]

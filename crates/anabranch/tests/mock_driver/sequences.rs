@@ -156,6 +156,28 @@ fn a_tiny_upload_goes_to_the_compute_stream_but_counts_as_its_own_streams() {
 }
 
 #[test]
+fn tiny_uploads_start_no_marks_but_use_those_that_there_are() {
+    with_driver(13000, &[], || {
+        let group = device().streams();
+        let compute = group.compute();
+        let (mut x, mut y) = (compute.array_from(&[1])?, compute.array_from(&[2])?);
+        calls();
+        group.upload().upload(&[3], &mut x)?;
+        assert_eq!(calls(), "cuMemcpyHtoDAsync_v2");
+        group.download().download(&y, &mut [0])?;
+        assert!(calls().contains("cuStreamWaitEvent"));
+
+        compute.fill(&mut x, 4)?;
+        compute.fill(&mut y, 5)?;
+        calls();
+        group.upload().upload(&[6], &mut x)?;
+        assert!(calls().contains("cuStreamWaitEvent"));
+        assert_eq!(read(&compute, &x), [6]);
+        Ok(())
+    });
+}
+
+#[test]
 fn only_a_gpu_that_may_yet_fail_unseen_makes_others_ask_after_it() {
     with_driver(13000, &[], || {
         let [source, heir] = [device(), device()].map(|device| device.streams().compute());
