@@ -1,6 +1,6 @@
 //! The threads that help with large copies.
 //!
-//! They are kept between copies, because starting a dozen takes a third as long as moving 256 MiB.
+//! They are kept between copies, because starting them takes about 2 ms.
 //! They are not the CPU pool's, because they block while a stream is busy.
 
 use std::sync::mpsc::{Receiver, Sender, channel};

@@ -104,11 +104,11 @@ impl Stream {
                 to,
             );
         }
-        let slot = self.slot_for(bytes.len());
+        let (slot, copy) = (self.slot_for(bytes.len()), copier(bytes.len()));
         self.in_parallel(call, slot, bytes.chunks(slot), |slots, pieces| {
             for (turn, (offset, piece)) in pieces.enumerate() {
                 let slot = &mut slots[turn % 2];
-                slot.borrow_mut()?[..piece.len()].copy_from_slice(piece);
+                copy(&mut slot.borrow_mut()?[..piece.len()], piece);
                 let from = slot.view().part(..piece.len())?.read();
                 self.copy_bytes(call, from, within(&to, offset, piece.len()))?;
             }
@@ -132,8 +132,7 @@ impl Stream {
             bytes.copy_from_slice(&staged.borrow()?);
             return Ok(());
         }
-        let slot = self.slot_for(bytes.len());
-        let land = if bytes.len() >= HUGE { uncached::copy } else { <[u8]>::copy_from_slice };
+        let (slot, copy) = (self.slot_for(bytes.len()), copier(bytes.len()));
         self.in_parallel(call, slot, bytes.chunks_mut(slot), |[next, landing], pieces| {
             let mut waiting: Option<&mut [u8]> = None;
             for piece in pieces.map(Some).chain([None]) {
@@ -142,7 +141,7 @@ impl Stream {
                     self.copy_bytes(call, within(&from, *offset, piece.len()), to)?;
                 }
                 if let Some(piece) = waiting {
-                    land(piece, &landing.borrow()?[..piece.len()]);
+                    copy(piece, &landing.borrow()?[..piece.len()]);
                 }
                 waiting = piece.map(|(_, piece)| piece);
                 std::mem::swap(next, landing);
@@ -190,6 +189,11 @@ impl Stream {
         let jobs = (1..threads).map_while(|_| slots().ok()).map(|slots| move || run(slots));
         self.device.0.crew.run(jobs, || run(own))
     }
+}
+
+/// How the host moves the pieces of a copy of so many `bytes`.
+fn copier(bytes: usize) -> fn(&mut [u8], &[u8]) {
+    if bytes >= HUGE { uncached::copy } else { <[u8]>::copy_from_slice }
 }
 
 /// The `len` bytes at `offset` in `whole`.
