@@ -14,8 +14,10 @@ use crate::stream::{Pending, Stream};
 
 /// Small enough to stay in a core's cache between the host's copy and the device's.
 const SLOT: usize = 1 << 20;
-/// A thread is worth starting for this many bytes. Less than that is staged in one piece.
-const THREAD_SHARE: usize = 4 << 20;
+/// A copy of up to this size is staged whole, by the caller alone.
+const ONE_PIECE: usize = 4 << 20;
+/// A thread is worth waking for this many bytes, which also fit in its slots without a wait.
+const THREAD_SHARE: usize = 2 * SLOT;
 /// A copy of this size outgrows the caches, and is long enough to gain from slots twice as large.
 const HUGE: usize = 64 << 20;
 
@@ -156,7 +158,7 @@ impl Stream {
             .0
             .config
             .pinned_limit
-            .map_or(THREAD_SHARE, |limit| (limit / 2).clamp(SLOT, THREAD_SHARE))
+            .map_or(ONE_PIECE, |limit| (limit / 2).clamp(SLOT, ONE_PIECE))
     }
 
     fn slot_for(&self, bytes: usize) -> usize {
