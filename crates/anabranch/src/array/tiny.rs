@@ -6,6 +6,7 @@
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::uncached;
 use crate::backend::Space;
 use crate::backend::cpu::slice;
 use crate::device::{Access, MAILBOX};
@@ -90,15 +91,18 @@ impl Stream {
         // SAFETY: the flag is aligned, in memory that lives as long as the device and is idle.
         let flag =
             unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(address + TINY)) };
-        flag.store(0, Ordering::Release);
+        // The flag counts, since clearing it would take its cache line from the device once more.
+        let (count, len) = (flag.load(Ordering::Relaxed).wrapping_add(1), bytes.len());
         // SAFETY: the copy reads the one access. The mailbox is ours, and we only load its flag.
         let stamp = self.issue(call, std::slice::from_ref(from), None, |queue, at| unsafe {
-            queue.cuda()?.download(at[0], address, bytes.len())?;
-            queue.cuda()?.raise(address + TINY)
+            queue.cuda()?.download(at[0], address, len)?;
+            queue.cuda()?.raise(address + TINY, count)
         })?;
         let raised = || {
             std::hint::spin_loop();
-            flag.load(Ordering::Acquire) == 1
+            // The bytes arrive about a microsecond before the flag.
+            uncached::prefetch(address..address + len);
+            flag.load(Ordering::Acquire) == count
         };
         let timelines = &self.device.0.timelines;
         if (0..LOOKS).any(|_| raised()) {
@@ -107,7 +111,7 @@ impl Stream {
             timelines.wait(stamp)?
         }
         // SAFETY: the copy has finished.
-        bytes.copy_from_slice(unsafe { slice(address, bytes.len()) });
+        bytes.copy_from_slice(unsafe { slice(address, len) });
         *mailbox = Some(address);
         Ok(true)
     }

@@ -1,4 +1,20 @@
-//! Copying host memory that is too large for the processor's caches.
+//! Reading and copying host memory that is not in the processor's caches.
+
+use std::ops::Range;
+
+const LINE: usize = 64;
+
+/// Asks the processor to start loading these addresses.
+pub(super) fn prefetch(addresses: Range<usize>) {
+    for _address in addresses.step_by(LINE) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has SSE, and a prefetch may name any address.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(_address));
+        }
+    }
+}
 
 /// Like `copy_from_slice`, but does not first read `to` into the cache. It also reads four pages at
 /// once and asks for the next four, since the processor's own prefetching stops at each page's end.
@@ -8,7 +24,6 @@ pub(super) fn copy(to: &mut [u8], from: &[u8]) {
         _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
 
-    const LINE: usize = 64;
     const PAGE: usize = 4096;
     const BLOCK: usize = 4 * PAGE;
 

@@ -15,7 +15,7 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ILLEGAL_ADDRESS = 
 typedef struct Object Object;
 
 typedef struct {
-    enum { NOTHING, COPY, WAIT, CALL, GRAPH, HOLD, FAULT, COUNT } kind;
+    enum { NOTHING, COPY, WAIT, CALL, GRAPH, HOLD, RAISE, FAULT, COUNT } kind;
     void *to, *from;
     size_t size;
 } Work;

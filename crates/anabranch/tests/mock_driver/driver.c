@@ -42,6 +42,7 @@ static void perform(Work work) {
     case WAIT: run(work.from, work.size); break;
     case CALL: ((void (*)(void *))work.to)(work.from); break;
     case HOLD: REQUIRE(*(volatile int *)work.from == 1); break;
+    case RAISE: *(_Atomic unsigned *)work.to = work.size; break;
     case FAULT: sticky_status = ILLEGAL_ADDRESS; break;
     case COUNT: *(_Atomic uint64_t *)work.to += 1; break;
     case GRAPH:
@@ -101,10 +102,9 @@ int cuStreamWaitValue32_v2(Object *stream, void *flag) {
     return enqueue(stream, (Work){HOLD, .from = flag});
 }
 #endif
-static void raise_flag(void *flag) { __atomic_store_n((unsigned *)flag, 1, __ATOMIC_RELEASE); }
-int cuStreamWriteValue32_v2(Object *stream, void *flag) {
+int cuStreamWriteValue32_v2(Object *stream, void *flag, unsigned value) {
     ENTER_CONTEXT;
-    return enqueue(stream, (Work){CALL, raise_flag, flag});
+    return enqueue(stream, (Work){RAISE, flag, .size = value});
 }
 
 CREATE(cuEventCreate, "event")

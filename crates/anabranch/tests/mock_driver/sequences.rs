@@ -156,6 +156,22 @@ fn a_tiny_upload_goes_to_the_compute_stream_but_counts_as_its_own_streams() {
 }
 
 #[test]
+fn a_tiny_download_is_not_ended_by_the_flag_of_the_one_before() {
+    with_driver(13000, &[], || {
+        let group = device().streams();
+        let (mut x, mut back) = (group.compute().zeros(1)?, [0]);
+        for value in 1..4 {
+            group.upload().upload(&[value], &mut x)?;
+            calls();
+            group.download().download(&x, &mut back)?;
+            assert!(calls().contains("cuStreamWriteValue32_v2"));
+            assert_eq!(back, [value]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn tiny_uploads_start_no_marks_but_use_those_that_there_are() {
     with_driver(13000, &[], || {
         let group = device().streams();

@@ -111,13 +111,13 @@ impl Queue {
             .map_err(Into::into)
     }
 
-    /// Stores 1 in the pinned `u32` at `flag`, once the host can see all earlier work.
+    /// Stores `value` in the pinned `u32` at `flag`, once the host can see all earlier work.
     ///
     /// # Safety
     /// The queue contract, except that the host may load the flag atomically.
-    pub unsafe fn raise(&self, flag: usize) -> Outcome {
+    pub unsafe fn raise(&self, flag: usize, value: u32) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { self.context.enter()?.cuStreamWriteValue32_v2(self.raw, flag, 1, 0) }
+        unsafe { self.context.enter()?.cuStreamWriteValue32_v2(self.raw, flag, value, 0) }
             .map_err(Into::into)
     }
 
