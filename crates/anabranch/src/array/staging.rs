@@ -21,6 +21,13 @@ const THREAD_SHARE: usize = 2 * SLOT;
 /// A copy of this size outgrows the caches, and is long enough to gain from slots twice as large.
 const HUGE: usize = 64 << 20;
 
+/// How a large copy is shared out. The caller always takes part.
+#[derive(Clone, Copy)]
+struct Split {
+    slot: usize,
+    threads: usize,
+}
+
 impl Stream {
     /// A new array that holds a copy of `values`. See [`upload`](Self::upload).
     #[track_caller]
@@ -106,8 +113,8 @@ impl Stream {
                 to,
             );
         }
-        let (slot, copy) = (self.slot_for(bytes.len()), copier(bytes.len()));
-        self.in_parallel(call, slot, bytes.chunks(slot), |slots, pieces| {
+        let (split, copy) = (self.split(bytes.len())?, copier(bytes.len()));
+        self.in_parallel(call, split, bytes.chunks(split.slot), |slots, pieces| {
             for (turn, (offset, piece)) in pieces.enumerate() {
                 let slot = &mut slots[turn % 2];
                 copy(&mut slot.borrow_mut()?[..piece.len()], piece);
@@ -134,8 +141,8 @@ impl Stream {
             bytes.copy_from_slice(&staged.borrow()?);
             return Ok(());
         }
-        let (slot, copy) = (self.slot_for(bytes.len()), copier(bytes.len()));
-        self.in_parallel(call, slot, bytes.chunks_mut(slot), |[next, landing], pieces| {
+        let (split, copy) = (self.split(bytes.len())?, copier(bytes.len()));
+        self.in_parallel(call, split, bytes.chunks_mut(split.slot), |[next, landing], pieces| {
             let mut waiting: Option<&mut [u8]> = None;
             for piece in pieces.map(Some).chain([None]) {
                 if let Some((offset, piece)) = &piece {
@@ -161,9 +168,18 @@ impl Stream {
             .map_or(ONE_PIECE, |limit| (limit / 2).clamp(SLOT, ONE_PIECE))
     }
 
-    fn slot_for(&self, bytes: usize) -> usize {
-        let roomy = self.device.0.config.pinned_limit.is_none_or(|limit| limit >= HUGE);
-        if bytes >= HUGE && roomy { 2 * SLOT } else { SLOT }
+    fn split(&self, bytes: usize) -> Outcome<Split> {
+        // A forked child must not reach the locks below.
+        self.device.0.timelines.check_caller()?;
+        let (pinned, pool) = (self.device.pinned_memory(), self.device.cpu_pool());
+        let free = pinned.limit.saturating_sub(pinned.live);
+        let slot = if bytes >= HUGE && free >= HUGE { 2 * SLOT } else { SLOT };
+        // The CPU device runs in the pool, and a thread of it would wait for it through its helpers.
+        let alone = !self.device.is_gpu() && pool.owns_this_thread();
+        let most = if alone { 1 } else { pool.threads().min(MOST_THREADS) };
+        let wanted = bytes.next_multiple_of(slot) / THREAD_SHARE;
+        // Helpers are optional, so they leave half of the free memory to other calls.
+        Ok(Split { slot, threads: wanted.min(most).min(free / 2 / (2 * slot)) })
     }
 
     /// Runs `work` on this thread and some others. Each has two slots, and takes pieces of that
@@ -171,13 +187,10 @@ impl Stream {
     fn in_parallel<P: Send>(
         &self,
         call: Call,
-        slot: usize,
-        pieces: impl ExactSizeIterator<Item = P> + Send,
+        Split { slot, threads }: Split,
+        pieces: impl Iterator<Item = P> + Send,
         work: impl Fn(&mut [PinnedArray<u8>; 2], &mut dyn Iterator<Item = (usize, P)>) -> Outcome + Sync,
     ) -> Outcome {
-        let threads = (pieces.len() * slot / THREAD_SHARE)
-            .min(self.device.cpu_pool().threads())
-            .min(MOST_THREADS);
         let slots = || -> Outcome<_> {
             Ok([
                 PinnedArray::new(call, &self.device, slot)?,

@@ -1,6 +1,8 @@
 //! Large copies through pinned slots, and copies between devices.
 
-use anabranch::{Device, Result, StreamMerge};
+use std::sync::Barrier;
+
+use anabranch::{Device, DeviceSelector, Result, StreamMerge};
 
 use crate::common::{MIB, cpu, device, device_with, fails, let_others_run, read, stall, streams};
 
@@ -41,6 +43,44 @@ fn huge_slices_arrive_whole_at_any_alignment() -> Result<()> {
         assert!(device.pinned_memory().peak_live <= most);
     }
     Ok(())
+}
+
+#[test]
+fn a_huge_copy_makes_do_with_the_pinned_memory_that_is_free() -> Result<()> {
+    let device = device_with(|config| (config.threads, config.pinned_limit) = (4, Some(64 * MIB)));
+    let (_held, values) = (device.pinned::<u8>(61 * MIB)?, pattern(16 * MIB));
+    let (x, mut back) = (device.streams().upload().array_from(&values)?, vec![0; values.len()]);
+    device.streams().download().download(&x, &mut back)?;
+    assert!(back == values);
+    Ok(())
+}
+
+#[test]
+fn a_large_copy_leaves_half_of_the_free_pinned_memory_to_others() -> Result<()> {
+    let device = device_with(|config| (config.threads, config.pinned_limit) = (8, Some(16 * MIB)));
+    let s = device.streams().compute();
+    s.download(&s.zeros::<u8>(16 * MIB)?, &mut vec![0; 16 * MIB])?;
+    assert_eq!(device.pinned_memory().peak_live, 8 * MIB);
+    Ok(())
+}
+
+#[test]
+fn a_large_copy_in_a_full_cpu_pool_is_an_error_instead_of_a_deadlock() -> Result<()> {
+    let device = device_with(|config| (config.device, config.threads) = (DeviceSelector::Cpu, 2));
+    let (s, both) = (device.streams().compute(), Barrier::new(2));
+    let copy = || {
+        both.wait();
+        // The fill needs a thread of the pool, and both are here until the copies have ended.
+        let copied = s.full(8 * MIB, 1u8).and_then(|x| s.download(&x, &mut vec![0; 8 * MIB]));
+        both.wait();
+        copied
+    };
+    let in_pool = || fails(device.cpu_pool().install(copy).unwrap(), "cannot wait for that device");
+    std::thread::scope(|scope| {
+        scope.spawn(in_pool);
+        in_pool();
+    });
+    device.synchronize()
 }
 
 #[test]

@@ -130,6 +130,7 @@ fn fork_with_work_pending() -> Result<()> {
     let (mut x, host) = (s.zeros::<i32>(1)?, device.pinned_from(&[1])?);
     let graph = device.capture(|s| s.add_scalar(&mut x, 1))?;
     block_on(s.to_vec(&x)?)?;
+    let (large, mut landing) = (s.zeros::<u8>(8 << 20)?, vec![0; 8 << 20]);
     let gate = s.stall()?;
     s.replay(&graph)?;
     let (event, download) = (s.record_event()?, s.to_vec(&x)?);
@@ -142,6 +143,7 @@ fn fork_with_work_pending() -> Result<()> {
             s.fill(&mut x, 5),
             s.alloc::<u8>(1).map(drop),
             s.replay(&graph),
+            s.download(&large, &mut landing),
             s.synchronize(),
             s.aux().map(drop),
             event.wait(),

@@ -83,7 +83,7 @@ impl CpuPool {
         Ok(pool.insert(Arc::new(built)).clone())
     }
 
-    pub(super) fn owns_this_thread(&self) -> bool {
+    pub(crate) fn owns_this_thread(&self) -> bool {
         MEMBER_OF.get() == self.0.number
     }
 }
