@@ -171,8 +171,7 @@ impl Stream {
     fn split(&self, bytes: usize) -> Outcome<Split> {
         // A forked child must not reach the locks below.
         self.device.0.timelines.check_caller()?;
-        let (pinned, pool) = (self.device.pinned_memory(), self.device.cpu_pool());
-        let free = pinned.limit.saturating_sub(pinned.live);
+        let (free, pool) = (self.device.pinned_memory().headroom(), self.device.cpu_pool());
         let slot = if bytes >= HUGE && free >= HUGE { 2 * SLOT } else { SLOT };
         // The CPU device runs in the pool, and a thread of it would wait for it through its helpers.
         let alone = !self.device.is_gpu() && pool.owns_this_thread();

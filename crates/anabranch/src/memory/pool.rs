@@ -53,6 +53,12 @@ impl MemoryStats {
     pub fn cached(&self) -> usize {
         self.reserved - self.live
     }
+
+    /// How much more may be live.
+    #[inline]
+    pub(crate) fn headroom(&self) -> usize {
+        self.limit.saturating_sub(self.live)
+    }
 }
 
 /// Who will use a new block first.
@@ -88,7 +94,7 @@ type Locked<'a> = MutexGuard<'a, State>;
 impl State {
     #[inline]
     fn admits(&self, len: usize) -> bool {
-        len <= self.stats.limit.saturating_sub(self.stats.live)
+        len <= self.stats.headroom()
     }
 
     fn heap(&mut self, len: usize) -> &mut Heap {
