@@ -279,16 +279,19 @@ pub(crate) type Cause = Box<ErrorKind>;
 /// The result of an internal step.
 pub(crate) type Outcome<T = ()> = std::result::Result<T, Cause>;
 
+#[cold]
 pub(crate) fn invalid(argument: &'static str, reason: impl Into<String>) -> Cause {
     let reason = reason.into();
     Box::new(ErrorKind::InvalidArgument { argument, reason })
 }
 
+#[cold]
 pub(crate) fn unsupported(reason: impl Into<String>) -> Cause {
     let reason = reason.into();
     Box::new(ErrorKind::Unsupported { reason })
 }
 
+#[cold]
 pub(crate) fn system(action: &'static str, error: impl fmt::Display) -> Cause {
     let message = error.to_string();
     Box::new(ErrorKind::System { action, message })
@@ -323,6 +326,7 @@ impl Call {
         body(call).map_err(|cause| call.blame(cause))
     }
 
+    #[cold]
     pub fn blame(self, kind: Cause) -> Error {
         Error { kind, call: self }
     }

@@ -6,7 +6,7 @@
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::error::{ErrorKind, Outcome};
+use crate::error::{Cause, ErrorKind, Outcome};
 
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
@@ -28,6 +28,11 @@ impl Process {
     /// Fails in a child of this process.
     #[inline]
     pub fn check(self) -> Outcome {
-        if FORKS.load(Ordering::Relaxed) == self.0 { Ok(()) } else { Err(ErrorKind::Forked.into()) }
+        if FORKS.load(Ordering::Relaxed) == self.0 { Ok(()) } else { Err(forked()) }
     }
+}
+
+#[cold]
+fn forked() -> Cause {
+    ErrorKind::Forked.into()
 }

@@ -121,9 +121,12 @@ impl Stream {
                     #[inline(always)]
                     move |queue, at| {
                         // SAFETY: the caller vouches for the kernel, whose arrays are the accesses.
-                        S::with_pointers(&saved, at, |pointers| unsafe {
-                            queue.cuda()?.launch(function, &grid, pointers)
-                        })
+                        S::with_pointers(
+                            &saved,
+                            at,
+                            #[inline(always)]
+                            |pointers| unsafe { queue.cuda()?.launch(function, &grid, pointers) },
+                        )
                     },
                 ),
                 Code::Cpu(body) => {

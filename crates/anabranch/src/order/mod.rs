@@ -147,6 +147,7 @@ impl Clock {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn far_up_to(&mut self, len: usize) -> &mut [u64] {
         self.far.resize(len.max(self.far.len()), 0);

@@ -143,6 +143,7 @@ impl Stream {
         self.find_recording()
     }
 
+    #[cold]
     #[inline(never)]
     fn find_recording(&self) -> Option<Arc<Recording>> {
         let own = self.recording.clone().filter(|recording| recording.tape.lock().is_some());

@@ -68,6 +68,7 @@ impl Marks {
     }
 
     /// Puts a free mark first.
+    #[cold]
     #[inline(never)]
     fn replenish(&mut self, lane: &Lane) -> Outcome {
         if self.live.len() % BATCH == BATCH - 1 {

@@ -51,6 +51,7 @@ pub(crate) struct Failure {
 }
 
 impl From<Failure> for Cause {
+    #[cold]
     fn from(Failure { function, code, library }: Failure) -> Self {
         Box::new(match code {
             Some(code) => {
