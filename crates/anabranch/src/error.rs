@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::panic::Location;
+use std::sync::OnceLock;
 
 use parking_lot::RwLock;
 
@@ -302,6 +303,18 @@ pub(crate) fn check_len(operand: &'static str, expected: usize, actual: usize) -
         return Ok(());
     }
     Err(Box::new(ErrorKind::LengthMismatch { operand, expected, actual }))
+}
+
+/// Fails with a copy of `fault`, once that is set.
+#[inline]
+pub(crate) fn check_fault(fault: &OnceLock<Cause>) -> Outcome {
+    // Out of line, since every launch makes this check.
+    #[cold]
+    #[inline(never)]
+    fn report(fault: &ErrorKind) -> Outcome {
+        Err(Box::new(fault.clone()))
+    }
+    fault.get().map_or(Ok(()), |fault| report(fault))
 }
 
 /// A public call and the place in the user's program that made it.

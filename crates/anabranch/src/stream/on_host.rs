@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use super::Stream;
 use crate::backend::Queue;
 use crate::device::{Access, Device};
-use crate::error::{Call, Outcome};
+use crate::error::{Call, Outcome, check_fault};
 
 impl Stream {
     /// Submits the task that `prepare` makes of the accesses' addresses. It must neither panic nor
@@ -62,7 +62,7 @@ impl Stream {
         let fault = timelines.fault.clone();
         self.on_host(call, results, move |_| {
             let fault = fault.clone();
-            move || fault.get().map_or(Ok(()), |cause| Err(cause.clone()))
+            move || check_fault(&fault)
         })
     }
 }

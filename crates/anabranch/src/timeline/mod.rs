@@ -18,7 +18,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use notifier::{Notifier, WakerSlot};
 
 use crate::backend::{Backend, InsideOperation, Queue, cuda};
-use crate::error::{Cause, ErrorKind, Outcome};
+use crate::error::{Cause, Outcome, check_fault};
 use crate::fork::Process;
 use crate::order::Stamp;
 use crate::profile::Recorder;
@@ -114,12 +114,7 @@ impl Timelines {
 
     #[inline]
     pub fn health(&self) -> Outcome {
-        #[cold]
-        #[inline(never)]
-        fn report(fault: &ErrorKind) -> Outcome {
-            Err(Box::new(fault.clone()))
-        }
-        self.fault.get().map_or(Ok(()), |fault| report(fault))
+        check_fault(&self.fault)
     }
 
     #[inline]

@@ -20,7 +20,7 @@ pub use pool::CpuPool;
 pub(crate) use queue::{Event, Queue};
 
 use super::Pages;
-use crate::error::{Cause, Outcome};
+use crate::error::{Cause, Outcome, check_fault};
 
 /// What a CPU device's queues share. Workers hold it, so memory outlives the work queued on it.
 pub(crate) struct Cpu {
@@ -42,7 +42,7 @@ impl Cpu {
     }
 
     fn health(&self) -> Outcome {
-        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+        check_fault(&self.fault)
     }
 }
 

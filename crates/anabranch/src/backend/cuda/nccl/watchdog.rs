@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::{Context, Handle, Nccl, Seat, explain, so_far};
-use crate::error::{Cause, Outcome, system};
+use crate::error::{Cause, Outcome, check_fault, system};
 
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -70,7 +70,7 @@ impl Watchdog {
     }
 
     pub fn health(&self) -> Outcome {
-        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+        check_fault(&self.fault)
     }
 
     /// Has the communicator ended, and waits for that for at most `patience`.
