@@ -22,6 +22,10 @@ pub(super) const GUARD: usize = 16 << 10;
 const MOST_COMPARED_TERMS: usize = 1 << 27;
 /// Sums of up to so many terms are exact in `f32` even if their inputs have all of `bf16`'s digits.
 const SHORT_SUM: usize = 256;
+/// A routine may round a 16-bit sum early only where its tiles meet. So such a problem is tried on several
+/// sets of values, until about so many results have been compared.
+const ENOUGH_RESULTS: usize = 1 << 14;
+const MOST_ROUNDS: usize = 16;
 /// A pool of keys may fill the GPU, so a sample has only its first pages, and its table names no others.
 const MOST_PAGES: usize = 64;
 
@@ -42,8 +46,11 @@ pub(super) struct Comparison {
     old_result: Noise,
 }
 
+#[derive(Clone)]
 pub(super) struct Sample {
     problem: Problem,
+    /// Each round has other values.
+    round: u32,
     pub arguments: PlanArguments,
     /// The result with its guards.
     watched: Range<usize>,
@@ -103,7 +110,7 @@ impl Sample {
             }
             start += room;
         }
-        Self { problem, arguments, watched, verdict: address }
+        Self { problem, round: 0, arguments, watched, verdict: address }
     }
 
     /// Gives the inputs their values.
@@ -112,11 +119,10 @@ impl Sample {
     /// The queue contract, for all the sample's memory.
     pub unsafe fn prepare(&self, runner: &impl Runner) -> Outcome {
         let Self { problem, arguments, .. } = self;
-        let mut inputs = (0..QUERY_LENS).filter(|&one| one != OUT && arguments.at[one] != 0);
         // SAFETY: the caller's promise.
         unsafe {
             runner.set_bytes(self.verdict, Self::bytes(problem), 0xff)?;
-            inputs.try_for_each(|operand| self.fill_with_noise(runner, operand))?;
+            self.fill_inputs(runner)?;
             let Work::Attention(shape) = &problem.work else { return Ok(()) };
             let parameters = attention::Parameters::new(shape, problem, arguments);
             parameters.make_up_sequences(runner, self.noise(QUERY_LENS))
@@ -133,14 +139,40 @@ impl Sample {
         &self,
         runner: &impl Runner,
         workspace: Range<usize>,
-        execute: impl FnOnce() -> Outcome,
+        execute: impl Fn() -> Outcome,
     ) -> Outcome {
-        let &Self { ref problem, ref arguments, ref watched, verdict: wrong } = self;
+        let Problem { work, result_kind, .. } = self.problem;
+        let rounds = match work {
+            Work::Attention(_) => 1,
+            _ if result_kind.size() != 2 => 1,
+            _ => ENOUGH_RESULTS.div_ceil(work.results().max(1)).min(MOST_ROUNDS),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            runner.set_bytes(self.verdict, size_of::<u32>(), 0)?;
+            (0..rounds as u32).try_for_each(|round| {
+                let sample = Self { round, ..self.clone() };
+                if rounds > 1 {
+                    sample.fill_inputs(runner)?;
+                }
+                sample.judge_once(runner, workspace.clone(), &execute)
+            })
+        }
+    }
+
+    /// # Safety
+    /// That of [`judge`](Self::judge).
+    unsafe fn judge_once(
+        &self,
+        runner: &impl Runner,
+        workspace: Range<usize>,
+        execute: impl Fn() -> Outcome,
+    ) -> Outcome {
+        let &Self { ref problem, ref arguments, ref watched, verdict: wrong, .. } = self;
         let (finish, comparison) = (Finish::new(problem, arguments), self.comparison());
         let (result, out, [a, b]) = (finish.result, finish.out, plain::inputs(problem, arguments));
         // SAFETY: the caller's promise, and each kernel gets the parameters that it declares.
         unsafe {
-            runner.set_bytes(wrong, size_of::<u32>(), 0)?;
             runner.set_bytes(watched.start, watched.len(), 0xff)?;
             runner.set_bytes(workspace.start, workspace.len() + GUARD, 0xff)?;
             if problem.beta != Factor::Zero {
@@ -198,10 +230,18 @@ impl Sample {
         // An fp8 has too little range to be scaled itself.
         let scaled = if self.problem.kind.is_fp8() { SCALE_A } else { A };
         Noise {
-            salt: operand as u32,
+            salt: operand as u32 + 16 * self.round,
             mantissa,
             scale: if operand == scaled { self.scale() } else { 1.0 },
         }
+    }
+
+    /// # Safety
+    /// The queue contract, for the inputs.
+    unsafe fn fill_inputs(&self, runner: &impl Runner) -> Outcome {
+        let mut inputs = (0..QUERY_LENS).filter(|&one| one != OUT && self.arguments.at[one] != 0);
+        // SAFETY: the caller's promise.
+        inputs.try_for_each(|operand| unsafe { self.fill_with_noise(runner, operand) })
     }
 
     /// # Safety

@@ -88,7 +88,7 @@ impl Machine {
     }
 
     /// Whether a probe passes what `execute` does.
-    fn passes(&self, execute: impl FnOnce(&PlanArguments) -> Outcome) -> bool {
+    fn passes(&self, execute: impl Fn(&PlanArguments) -> Outcome) -> bool {
         let workspace = self.workspace..self.workspace + WORKSPACE;
         // SAFETY: the memory is the machine's.
         unsafe {
