@@ -127,7 +127,7 @@ impl Function {
             Either::Cuda(function) => (function.id, function.has_clusters.then(|| grid.blocks())),
         };
         let [x, y, z] = grid.threads();
-        Some((id, x, y, z, blocks))
+        Some((id, x, y, z, blocks, self.1.starts_early))
     }
 
     /// Stops this handle from keeping a CPU body alive. Another must do so while a launch is pending.

@@ -84,3 +84,29 @@ fn a_run_is_issued_eagerly_if_its_graph_cannot_be_built_patched_or_launched() {
         Ok(())
     });
 }
+
+#[test]
+fn a_kernel_that_starts_early_gets_a_programmatic_edge_from_a_kernel_alone() {
+    with_driver(13000, &[], || {
+        let device = device();
+        let named = || device.kernel::<(Out<i32>,)>("k").ptx("");
+        // SAFETY: the stand-in's kernel does nothing.
+        let (plain, early) = (named().load()?, unsafe { named().start_early() }.load()?);
+        let s = device.streams().compute();
+        let mut x = s.zeros(1)?;
+        let pass = |_| {
+            s.add_scalar(&mut x, 1).unwrap();
+            for kernel in [&early, &plain, &early] {
+                // SAFETY: as above.
+                unsafe { s.launch(kernel, Grid::for_len(1), (&mut x,)).unwrap() };
+            }
+            s.synchronize().unwrap();
+            Some(calls()).filter(|made| made.contains("cuGraphLaunch"))
+        };
+        let (made, node) = ((0..100_000).find_map(pass).unwrap(), "cuGraphAddKernelNode_v2");
+        let end =
+            format!("{node} {node} {node} cuGraphAddDependencies_v2 cuGraphInstantiateWithFlags");
+        assert!(made.contains(&end), "{made}");
+        Ok(())
+    });
+}

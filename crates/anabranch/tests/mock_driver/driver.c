@@ -301,6 +301,19 @@ int cuGraphAddKernelNode_v2(Object **node, Object *graph, Object **before, size_
     ENTER_CONTEXT;
     return add_node(node, graph, before, count, launch_of(kernel));
 }
+#if VERSION >= 12030
+// A programmatic edge joins two kernels, and leaves by one of the first's two ports for that.
+int cuGraphAddDependencies_v2(Object *graph, Object **from, Object **to, unsigned char (*edges)[8], size_t count) {
+    ENTER_CONTEXT;
+    USE(graph, "graph");
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(from[i]->link == graph && to[i]->link == graph && from[i]->size < to[i]->size);
+        REQUIRE(graph->work[from[i]->size].kind != GRAPH && graph->work[to[i]->size].kind != GRAPH);
+        REQUIRE(capability(GPU) >= 90 && edges[i][0] - 1u < 2 && !memcmp(edges[i] + 1, "\0\1\0\0\0\0", 7));
+    }
+    return 0;
+}
+#endif
 // The node's graph must still be alive, and a child must keep its number of nodes.
 static int set_node(Object *executable, Object *node, Work work) {
     USE(executable, "executable");

@@ -68,6 +68,8 @@ fn a_kernel_that_starts_early_sees_the_results_of_the_one_before() -> Result<()>
     let kernel = unsafe { named(&device, "count").start_early() };
     let kernel = kernel.cpu(|(x,)| x.iter_mut().for_each(|x| *x += 1)).load()?;
     assert_eq!(after(&kernel, 100)?, [100, 110, 120, 130]);
+    // So many are sure to repeat, and to be replayed as automatic graphs.
+    assert_eq!(after(&kernel, 3000)?, [3000, 3010, 3020, 3030]);
     Ok(())
 }
 

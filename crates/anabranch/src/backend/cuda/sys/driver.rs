@@ -32,6 +32,16 @@ pub(crate) struct KernelNodeParameters {
     pub unused: [*mut c_void; 3],
 }
 
+/// `CUgraphEdgeData`.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Edge {
+    pub from_port: u8,
+    pub to_port: u8,
+    pub kind: u8,
+    pub unused: [u8; 5],
+}
+
 /// `CUlaunchConfig`.
 #[repr(C)]
 pub(crate) struct LaunchSettings {
@@ -134,6 +144,7 @@ functions! {
         fn cuGraphAddChildGraphNode(node: *mut Handle, graph: Handle, before: *const Handle, count: usize, child: Handle);
         fn cuGraphCreate(graph: *mut Handle, flags: c_uint);
         fn cuGraphAddKernelNode_v2(node: *mut Handle, graph: Handle, before: *const Handle, count: usize, kernel: *const KernelNodeParameters);
+        fn cuGraphAddDependencies_v2(graph: Handle, from: *const Handle, to: *const Handle, edges: *const Edge, count: usize);
         fn cuGraphExecKernelNodeSetParams_v2(executable: Handle, node: Handle, kernel: *const KernelNodeParameters);
         fn cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle);
         fn cuStreamEndCapture(stream: Handle, graph: *mut Handle);
@@ -191,6 +202,8 @@ constants! {
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2;
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4;
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6;
+    CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = 1;
+    CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1;
     CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0;
     CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1;
     CU_TENSOR_MAP_DATA_TYPE_UINT32 = 2;

@@ -103,6 +103,7 @@ fn declarations_match_nvidias_headers() {
             "CUDA_KERNEL_NODE_PARAMS_v2, kernelParams",
             std::mem::offset_of!(driver::KernelNodeParameters, parameters),
         ),
+        ("CUgraphEdgeData, type", std::mem::offset_of!(driver::Edge, kind)),
         ("CUlaunchConfig, hStream", std::mem::offset_of!(driver::LaunchSettings, stream)),
         ("CUlaunchConfig, numAttrs", std::mem::offset_of!(driver::LaunchSettings, attribute_count)),
         ("CUlaunchAttribute, value", std::mem::offset_of!(driver::LaunchAttribute, value)),
