@@ -174,6 +174,11 @@ impl DeviceCore {
         self.lanes().poll(stamps)
     }
 
+    /// Lets a future wake itself for a while, if it waits for a GPU and no other is doing so.
+    pub fn spin(&self) -> Option<super::Spin> {
+        (!self.backend().capabilities().runs_on_host).then(|| self.parts.notifier.spin())?
+    }
+
     /// Wakes the waker in `slot` once `stamps` have finished or the device has failed.
     pub fn wake_after(&self, stamps: Stamps, slot: &Arc<WakerSlot>) -> Outcome {
         self.parts.notifier.add(stamps, Action::Wake(Arc::downgrade(slot)))

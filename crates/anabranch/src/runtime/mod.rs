@@ -30,7 +30,7 @@ pub(crate) use graph::{Arena, Program};
 pub use lanes::Counters;
 pub use memory::MemoryStats;
 pub(crate) use memory::{ALIGNMENT, User};
-pub(crate) use notifier::WakerSlot;
+pub(crate) use notifier::{Spin, WakerSlot};
 pub(crate) use recording::{Scope, record};
 pub(crate) use stream::StreamCore;
 pub(crate) use submit::{Payload, Submission};

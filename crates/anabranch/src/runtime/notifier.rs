@@ -16,8 +16,8 @@ use crate::order::{Stamp, Stamps};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_micros(200);
-/// For so long after a future has begun to wait for a GPU, the thread spins between polls, as a blocking
-/// wait does. On the CPU that would take a core from the work.
+/// For so long after a future has begun to wait for a GPU, it is polled without a sleep, as a blocking
+/// wait is. On the CPU that would take a core from the work.
 const SPIN: Duration = Duration::from_millis(5);
 const SPINNING_PAUSE: Duration = Duration::from_micros(2);
 
@@ -50,6 +50,17 @@ struct Inbox {
     entries: Vec<Entry>,
     has_thread: bool,
     closed: bool,
+    /// When the future that polls itself began to wait. It owns this value.
+    spinner: Weak<Instant>,
+}
+
+/// A future's right to wake itself. Waking a sleeping executor from another thread takes up to 100 µs.
+pub(crate) struct Spin(Arc<Instant>);
+
+impl Spin {
+    pub fn is_over(&self) -> bool {
+        self.0.elapsed() >= SPIN
+    }
 }
 
 struct Watched {
@@ -87,6 +98,15 @@ impl Notifier {
         }
         self.0.arrived.notify_one();
         Ok(())
+    }
+
+    /// Only one future at a time may spin, so that many cannot crowd out an executor's other tasks.
+    pub fn spin(&self) -> Option<Spin> {
+        let spinner = &mut self.0.inbox.lock().spinner;
+        let is_free = spinner.upgrade().map(Spin).is_none_or(|other| other.is_over());
+        let spin = is_free.then(|| Spin(Arc::new(Instant::now())))?;
+        *spinner = Arc::downgrade(&spin.0);
+        Some(spin)
     }
 
     /// Ends the thread, then waits for the work on the values that are left, and drops them.

@@ -50,8 +50,15 @@ fn only_the_latest_waker_is_woken_and_not_by_a_stalled_neighbour() -> Result<()>
     let (sender, woken) = channel();
     let [old, new, neighbour] =
         ["old", "new", "neighbour"].map(|name| Waker::from(Arc::new(Report(sender.clone(), name))));
-    assert!(slow.as_mut().poll(&mut Context::from_waker(&neighbour)).is_pending());
-    assert!(quick.as_mut().poll(&mut Context::from_waker(&old)).is_pending());
+    // On a GPU a future wakes itself at first, but must stop.
+    for (future, waker) in [(&mut slow, &neighbour), (&mut quick, &old)] {
+        let is_left_asleep = |_| {
+            assert!(future.as_mut().poll(&mut Context::from_waker(waker)).is_pending());
+            std::thread::sleep(Duration::from_millis(1));
+            woken.try_recv().is_err()
+        };
+        assert!((0..100).any(is_left_asleep));
+    }
     assert!(quick.as_mut().poll(&mut Context::from_waker(&new)).is_pending());
     quick_stall.open();
     assert_eq!(woken.recv_timeout(Duration::from_secs(30)), Ok("new"));

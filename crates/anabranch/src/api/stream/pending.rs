@@ -10,9 +10,11 @@ use crate::api::device::Device;
 use crate::base::error::{Call, Outcome, Result, unsupported};
 use crate::base::sync::Rank;
 use crate::order::Stamps;
-use crate::runtime::{Access, WakerSlot};
+use crate::runtime::{Access, Spin, WakerSlot};
 
 /// The result of work that has been issued. [`wait`](Self::wait) for it, or await it on any executor.
+///
+/// To be prompt, one future of a GPU at a time wakes itself for its first 5 ms, which yields to other tasks.
 ///
 /// The work runs whether or not this is used, so dropping or forgetting it is harmless.
 #[must_use = "the result is lost unless it is waited for or awaited"]
@@ -22,6 +24,7 @@ pub struct Pending<R> {
     stamps: Stamps,
     finish: Option<Box<dyn FnOnce() -> Outcome<R> + Send + Sync>>,
     waker: Option<Arc<WakerSlot>>,
+    spin: Option<Spin>,
 }
 
 impl<R> Pending<R> {
@@ -31,7 +34,8 @@ impl<R> Pending<R> {
         stamps: Stamps,
         finish: impl FnOnce() -> Outcome<R> + Send + Sync + 'static,
     ) -> Self {
-        Self { call, device: device.clone(), stamps, finish: Some(Box::new(finish)), waker: None }
+        let device = device.clone();
+        Self { call, device, stamps, finish: Some(Box::new(finish)), waker: None, spin: None }
     }
 
     /// Blocks until the result is there. An error names the call that made this value.
@@ -59,11 +63,17 @@ impl<R> Pending<R> {
         let will_be_woken = old.is_some();
         drop(old);
         if device.poll(&self.stamps)? {
+            self.spin = None;
             return self.finish().map(Some);
         }
         // An executor may block this thread next, which is no different from waiting.
         device.backend().check_may_wait()?;
-        if !will_be_woken {
+        if self.waker.is_none() && self.spin.is_none() {
+            self.spin = device.spin();
+        }
+        if self.spin.as_ref().is_some_and(|spin| !spin.is_over()) {
+            context.waker().wake_by_ref();
+        } else if !will_be_woken {
             let slot = Arc::new(WakerSlot::new(Rank::Leaf, Some(context.waker().clone())));
             device.wake_after(self.stamps.clone(), &slot)?;
             self.waker = Some(slot);
