@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anabranch::{Array, Pod, Stream, ViewMut, bf16, f16};
+use anabranch::{OwnedView, OwnedViewMut, Pod, Stream, ViewMut, bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -19,13 +20,22 @@ const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The elements that a thread reads into pinned memory. It reads the next piece while this one uploads.
-const PIECE: usize = 1 << 19;
+const PIECE: usize = 1 << 20;
+/// Each view starts at a multiple of so many elements, which aligns it as an array of its own would be.
+const ALIGNMENT: usize = 128;
 
 /// The tensors of a model that have not been taken yet.
-pub(super) struct Checkpoint {
+pub(super) struct Checkpoint<T> {
     /// The one file, or the index of the shards.
     path: PathBuf,
+    stream: Stream,
+    left: Mutex<Left<T>>,
+}
+
+struct Left<T> {
     tensors: BTreeMap<String, Tensor>,
+    /// The memory for them. One huge array is much quicker to allocate than many small ones.
+    room: OwnedViewMut<T>,
 }
 
 struct Tensor {
@@ -35,8 +45,8 @@ struct Tensor {
     shape: Vec<usize>,
 }
 
-impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self> {
+impl<T: LlamaFloat> Checkpoint<T> {
+    pub fn open(stream: &Stream, folder: &Path) -> Result<Self> {
         let (single, index) = (folder.join(SINGLE), folder.join(INDEX));
         let (path, files) = match (single.exists(), index.exists()) {
             (true, _) => (single, BTreeSet::from([SINGLE.to_owned()])),
@@ -60,23 +70,27 @@ impl Checkpoint {
         }
         // Older files store these, though they follow from the settings.
         tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
-        Ok(Self { path, tensors })
+        let len = tensors.values().map(|tensor| tensor.len().next_multiple_of(ALIGNMENT)).sum();
+        let room = stream.alloc(len)?.named("weights").into();
+        Ok(Self { path, stream: stream.clone(), left: Mutex::new(Left { tensors, room }) })
+    }
+
+    fn left(&self) -> MutexGuard<'_, Left<T>> {
+        self.left.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+        self.left().tensors.contains_key(name)
     }
 
-    /// Uploads tensors, given by name and shape, one after another into one array.
-    pub fn take<T: LlamaFloat>(
-        &mut self,
-        stream: &Stream,
-        parts: &[(&str, &[usize])],
-    ) -> Result<Array<T>> {
+    /// Uploads tensors, given by name and shape, one after another into one view.
+    pub fn take(&self, parts: &[(&str, &[usize])]) -> Result<OwnedView<T>> {
         let tensors = parts.iter().map(|(name, shape)| self.remove(name, shape));
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
-        let mut array = stream.alloc(tensors.iter().map(Tensor::len).sum())?.named(parts[0].0);
-        let mut rest = array.view_mut();
+        let (stream, len) = (&self.stream, tensors.iter().map(Tensor::len).sum::<usize>());
+        let mut whole =
+            self.left().room.split_to(len.next_multiple_of(ALIGNMENT))?.split_to(len)?;
+        let mut rest = whole.view_mut();
         for (tensor, (name, _)) in tensors.iter().zip(parts) {
             let part;
             (part, rest) = rest.split_at(tensor.len())?;
@@ -91,11 +105,11 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(array)
+        Ok(whole.into())
     }
 
-    fn remove(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let Some(tensor) = self.tensors.remove(name) else {
+    fn remove(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let Some(tensor) = self.left().tensors.remove(name) else {
             return Err(LlamaError::file(&self.path, format!("tensor `{name}` is missing")));
         };
         if tensor.shape != shape {
@@ -108,7 +122,7 @@ impl Checkpoint {
 
     /// Fails if a tensor is left, since the network that was saved then differs from ours.
     pub fn finish(self) -> Result<()> {
-        let Some((name, tensor)) = self.tensors.first_key_value() else { return Ok(()) };
+        let Some((name, tensor)) = self.left().tensors.pop_first() else { return Ok(()) };
         let reason = format!("tensor `{name}` is no part of the model that config.json describes");
         Err(LlamaError::file(&tensor.path, reason))
     }

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::path::Path;
 
-use anabranch::{Array, Device, Matmul, Stream};
+use anabranch::{Array, Device, Matmul, OwnedView, Stream};
+use rayon::prelude::*;
 
 use super::cache::Cache;
 use super::checkpoint::Checkpoint;
-use super::kernels::{Kernels, Row};
+use super::kernels::{Fused, Kernels, Row};
 use super::{LlamaConfig, LlamaFloat, Result};
 
 /// A language model whose weights are on a device, as `f32` or `bf16`.
@@ -29,22 +30,24 @@ pub struct Llama<T: LlamaFloat> {
     device: Device,
     config: LlamaConfig,
     pub(super) kernels: Kernels<T>,
+    /// For steps of one row, on a GPU.
+    pub(super) fused: Option<Fused<T>>,
     frequencies: Array<f32>,
-    embedding: Array<T>,
+    embedding: OwnedView<T>,
     layers: Vec<Layer<T>>,
-    norm: Array<T>,
-    /// Absent if the embedding serves as the output layer too.
-    output: Option<Array<T>>,
+    norm: OwnedView<T>,
+    /// The embedding may serve as this too.
+    output: OwnedView<T>,
 }
 
 /// Matrices that share an input are stacked, so that one product serves them.
 struct Layer<T> {
-    attention_norm: Array<T>,
-    qkv: Array<T>,
-    attention_out: Array<T>,
-    mlp_norm: Array<T>,
-    gate_up: Array<T>,
-    down: Array<T>,
+    attention_norm: OwnedView<T>,
+    qkv: OwnedView<T>,
+    attention_out: OwnedView<T>,
+    mlp_norm: OwnedView<T>,
+    gate_up: OwnedView<T>,
+    down: OwnedView<T>,
 }
 
 impl<T: LlamaFloat> Llama<T> {
@@ -53,10 +56,11 @@ impl<T: LlamaFloat> Llama<T> {
         const EMBEDDING: &str = "model.embed_tokens.weight";
         const OUTPUT: &str = "lm_head.weight";
         let config = LlamaConfig::read(&folder)?;
-        let mut file = Checkpoint::open(folder.as_ref())?;
-        let kernels = Kernels::load(device, &config)?;
-
         let stream = &device.streams().upload();
+        let file = Checkpoint::open(stream, folder.as_ref())?;
+        let kernels = Kernels::load(device, &config)?;
+        let fused = device.is_gpu().then(|| Fused::load(device, &config)).transpose()?;
+
         let shape = &[config.vocabulary, config.hidden];
         // A tied matrix may be stored under either name.
         let name = if config.tied && !file.has(EMBEDDING) && file.has(OUTPUT) {
@@ -64,16 +68,20 @@ impl<T: LlamaFloat> Llama<T> {
         } else {
             EMBEDDING
         };
-        let embedding = file.take(stream, &[(name, shape)])?;
+        let embedding = file.take(&[(name, shape)])?;
         let has_output = !config.tied || file.has(OUTPUT);
-        let output = has_output.then(|| file.take(stream, &[(OUTPUT, shape)])).transpose()?;
-        let layers = (0..config.layers).map(|index| Layer::load(stream, &mut file, &config, index));
-        let layers = layers.collect::<Result<_>>()?;
-        let norm = file.take(stream, &[("model.norm.weight", &[config.hidden])])?;
+        let output = if has_output { file.take(&[(OUTPUT, shape)])? } else { embedding.clone() };
+        // One layer has too few pieces to keep all threads reading.
+        let layers =
+            (0..config.layers).into_par_iter().map(|index| Layer::load(&file, &config, index));
+        let layers = layers.collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
+        let norm = file.take(&[("model.norm.weight", &[config.hidden])])?;
         file.finish()?;
 
         let (device, frequencies) = (device.clone(), stream.array_from(&config.frequencies)?);
-        Ok(Self { device, config, kernels, frequencies, embedding, layers, norm, output })
+        // The fused kernels read the weights without waiting for earlier work.
+        stream.synchronize()?;
+        Ok(Self { device, config, kernels, fused, frequencies, embedding, layers, norm, output })
     }
 
     /// The device that holds the weights.
@@ -98,15 +106,33 @@ impl<T: LlamaFloat> Llama<T> {
         rows: &Array<Row>,
         cache: &mut Cache<T>,
     ) -> anabranch::Result<Array<T>> {
-        let (kernels, count) = (&self.kernels, rows.len());
+        let (kernels, count, table) = (&self.kernels, rows.len(), &cache.table);
         // SAFETY: the caller vouches for the tokens.
         let mut x = unsafe { kernels.embed(stream, rows, &self.embedding)? };
-        for (layer, pool) in self.layers.iter().zip(&mut cache.pools) {
+        let layers = self.layers.iter().zip(&mut cache.pools);
+        if let (Some(fused), 1) = (&self.fused, count) {
+            for (layer, pool) in layers {
+                let (place, qkv) =
+                    ((rows, table, &self.frequencies), [&layer.attention_norm, &layer.qkv]);
+                // SAFETY: the caller vouches for the position and the table, and nothing writes the weights.
+                unsafe {
+                    let q = fused.project(stream, place, &x, qkv, pool)?;
+                    let attended = kernels.attend(stream, rows, table, &q, pool)?;
+                    fused.add_attention(stream, &attended, &layer.attention_out, &mut x)?;
+                    fused.add_mlp(
+                        stream,
+                        [&layer.mlp_norm, &layer.gate_up, &layer.down],
+                        &mut x,
+                    )?;
+                }
+            }
+            return Ok(x);
+        }
+        for (layer, pool) in layers {
             let normed = kernels.rms_norm(stream, &x, &layer.attention_norm)?;
             let qkv = dense(stream, count, &normed, &layer.qkv)?;
             // SAFETY: the caller vouches for the positions and the table.
             let attended = unsafe {
-                let table = &cache.table;
                 let q = kernels.rotate(stream, rows, table, &self.frequencies, &qkv, pool)?;
                 kernels.attend(stream, rows, table, &q, pool)?
             };
@@ -121,36 +147,35 @@ impl<T: LlamaFloat> Llama<T> {
 
     /// Each hidden state's logits for the next token.
     pub(super) fn logits(&self, stream: &Stream, x: &Array<T>) -> anabranch::Result<Array<T>> {
-        let normed = self.kernels.rms_norm(stream, x, &self.norm)?;
-        let weights = self.output.as_ref().unwrap_or(&self.embedding);
-        dense(stream, x.len() / self.config.hidden, &normed, weights)
+        match (&self.fused, x.len() / self.config.hidden) {
+            // SAFETY: nothing writes the weights.
+            (Some(fused), 1) => unsafe { fused.logits(stream, x, [&self.norm, &self.output]) },
+            (_, count) => {
+                dense(stream, count, &self.kernels.rms_norm(stream, x, &self.norm)?, &self.output)
+            }
+        }
     }
 }
 
 impl<T: LlamaFloat> Layer<T> {
-    fn load(
-        stream: &Stream,
-        file: &mut Checkpoint,
-        config: &LlamaConfig,
-        index: usize,
-    ) -> Result<Self> {
+    fn load(file: &Checkpoint<T>, config: &LlamaConfig, index: usize) -> Result<Self> {
         let &LlamaConfig { hidden, intermediate, heads, .. } = config;
         let name = |part| format!("model.layers.{index}.{part}.weight");
-        let mut take = |parts: &[(&str, &[usize])]| file.take(stream, parts);
         Ok(Self {
-            attention_norm: take(&[(&name("input_layernorm"), &[hidden])])?,
-            qkv: take(&[
+            attention_norm: file.take(&[(&name("input_layernorm"), &[hidden])])?,
+            qkv: file.take(&[
                 (&name("self_attn.q_proj"), &[heads.query_len(), hidden]),
                 (&name("self_attn.k_proj"), &[heads.key_len(), hidden]),
                 (&name("self_attn.v_proj"), &[heads.key_len(), hidden]),
             ])?,
-            attention_out: take(&[(&name("self_attn.o_proj"), &[hidden, heads.query_len()])])?,
-            mlp_norm: take(&[(&name("post_attention_layernorm"), &[hidden])])?,
-            gate_up: take(&[
+            attention_out: file
+                .take(&[(&name("self_attn.o_proj"), &[hidden, heads.query_len()])])?,
+            mlp_norm: file.take(&[(&name("post_attention_layernorm"), &[hidden])])?,
+            gate_up: file.take(&[
                 (&name("mlp.gate_proj"), &[intermediate, hidden]),
                 (&name("mlp.up_proj"), &[intermediate, hidden]),
             ])?,
-            down: take(&[(&name("mlp.down_proj"), &[hidden, intermediate])])?,
+            down: file.take(&[(&name("mlp.down_proj"), &[hidden, intermediate])])?,
         })
     }
 }
@@ -160,7 +185,7 @@ fn dense<T: LlamaFloat>(
     stream: &Stream,
     rows: usize,
     x: &Array<T>,
-    weights: &Array<T>,
+    weights: &OwnedView<T>,
 ) -> anabranch::Result<Array<T>> {
     let inputs = x.len() / rows;
     let outputs = weights.len() / inputs;
@@ -174,7 +199,7 @@ fn add_dense<T: LlamaFloat>(
     stream: &Stream,
     rows: usize,
     x: &Array<T>,
-    weights: &Array<T>,
+    weights: &OwnedView<T>,
     y: &mut Array<T>,
 ) -> anabranch::Result<()> {
     let product = Matmul::new(rows, y.len() / rows, x.len() / rows).transpose_b(true);

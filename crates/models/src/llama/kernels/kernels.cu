@@ -19,7 +19,7 @@ __device__ Value narrow(float a) { return a; }
 #define INFINITE __uint_as_float(0x7f800000)
 
 const unsigned ALL_LANES = 0xffffffff;
-const int WARPS = THREADS / 32;
+const int WARPS = THREADS / 32, HALF = HEAD_DIM / 2, HEADS = QUERY_HEADS + 2 * KEY_HEADS;
 
 struct Row {
     unsigned token, position, blocks;
@@ -42,6 +42,18 @@ struct Vector {
 typedef Vector<HIDDEN> State;
 typedef Vector<HEAD_DIM> Head;
 
+// These are for kernels that start early, whose pointers must not be `__restrict__`. That would let the
+// compiler move a load to before the wait.
+#if __CUDA_ARCH__ >= 900
+__device__ void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ void wait_for_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+__device__ void let_next_start() {}
+__device__ void wait_for_earlier() {}
+#endif
+
+__device__ float silu(float x) { return x / (1 + expf(-x)); }
+
 // The sum over each group of LANES neighbouring lanes. The whole warp must call this.
 template <int LANES>
 __device__ float sum_of_lanes(float x) {
@@ -57,6 +69,7 @@ __device__ size_t key_at(const unsigned* table, Row row, int head, unsigned posi
 }
 
 KERNEL embed(const Row* __restrict__ rows, const State::Packet* __restrict__ embedding, State::Packet* x) {
+    let_next_start();
     embedding += (size_t)rows[blockIdx.x].token * State::PACKETS;
     x += (size_t)blockIdx.x * State::PACKETS;
     for (int p = threadIdx.x; p < State::PACKETS; p += THREADS) x[p] = embedding[p];
@@ -88,38 +101,39 @@ KERNEL rms_norm(const State::Packet* __restrict__ x, const State::Packet* __rest
     }
 }
 
-// A thread has a pair of values, half a head apart, of a query, a key or a value.
-KERNEL rotate(const Row* __restrict__ rows, const unsigned* __restrict__ table, const float* __restrict__ frequencies,
-              const Value* __restrict__ qkv, Value* q, Value* pool) {
-    const int HALF = HEAD_DIM / 2, HEADS = QUERY_HEADS + 2 * KEY_HEADS;
-    int index = blockIdx.y * THREADS + threadIdx.x, head = index / HALF, pair = index % HALF;
-    if (head >= HEADS) return;
-    Row row = rows[blockIdx.x];
-    qkv += ((size_t)blockIdx.x * HEADS + head) * HEAD_DIM;
-
-    if (head >= QUERY_HEADS + KEY_HEADS) {
-        Value* to = pool + key_at(table, row, head - QUERY_HEADS - KEY_HEADS, row.position) + BLOCK * HEAD_DIM;
-        to[pair] = qkv[pair];
-        to[HALF + pair] = qkv[HALF + pair];
-        return;
-    }
-    Value* to = head < QUERY_HEADS ? q + ((size_t)blockIdx.x * QUERY_HEADS + head) * HEAD_DIM
-                                   : pool + key_at(table, row, head - QUERY_HEADS, row.position);
-    float a = widen(qkv[pair]), b = widen(qkv[HALF + pair]), sin, cos;
-    sincosf(row.position * frequencies[pair], &sin, &cos);
+// `a` and `b` lie half a head apart in a query, a key or a value. `q` is the row's queries.
+__device__ void turn_and_store(Row row, const unsigned* table, const float* frequencies, int head, int pair, float a,
+                               float b, Value* q, Value* pool) {
+    bool is_value = head >= QUERY_HEADS + KEY_HEADS;
+    Value* to = head < QUERY_HEADS ? q + head * HEAD_DIM
+                                   : pool + key_at(table, row, (head - QUERY_HEADS) % KEY_HEADS, row.position);
+    if (is_value) to += BLOCK * HEAD_DIM;
+    float sin = 0, cos = 1;
+    if (!is_value) sincosf(row.position * frequencies[pair], &sin, &cos);
     to[pair] = narrow(a * cos - b * sin);
     to[HALF + pair] = narrow(b * cos + a * sin);
+}
+
+// A thread has one such pair.
+KERNEL rotate(const Row* __restrict__ rows, const unsigned* __restrict__ table, const float* __restrict__ frequencies,
+              const Value* __restrict__ qkv, Value* q, Value* pool) {
+    int index = blockIdx.y * THREADS + threadIdx.x, head = index / HALF, pair = index % HALF;
+    if (head >= HEADS) return;
+    qkv += ((size_t)blockIdx.x * HEADS + head) * HEAD_DIM;
+    q += (size_t)blockIdx.x * QUERY_HEADS * HEAD_DIM;
+    turn_and_store(rows[blockIdx.x], table, frequencies, head, pair, widen(qkv[pair]), widen(qkv[HALF + pair]), q, pool);
 }
 
 // A block has one query, `blockIdx.y`. Its threads form teams, each just wide enough to read a key
 // at once. The teams share out the positions, each keeps a running softmax of its own, and those
 // are merged at the end. So no score is stored, and any length runs with the same grid.
-KERNEL attend(const Row* __restrict__ rows, const unsigned* __restrict__ table, const Value* __restrict__ q,
-              const Value* __restrict__ pool, Value* y) {
+KERNEL attend(const Row* rows, const unsigned* table, const Value* q, const Value* pool, Value* y) {
+    let_next_start();
+    wait_for_earlier();
     const int WIDTH = Head::WIDTH, PACKETS = Head::PACKETS;
     const int LANES = PACKETS <= 4 ? 4 : PACKETS <= 8 ? 8 : PACKETS <= 16 ? 16 : 32, TEAMS = THREADS / LANES;
     // A lane has ROUNDS packets of each vector, and loads AHEAD positions before it uses any.
-    const int ROUNDS = (PACKETS + LANES - 1) / LANES, AHEAD = 4;
+    const int ROUNDS = (PACKETS + LANES - 1) / LANES, AHEAD = 8;
     int lane = threadIdx.x % LANES, team = threadIdx.x / LANES, head = blockIdx.y / (QUERY_HEADS / KEY_HEADS);
     Row row = rows[blockIdx.x];
     size_t start = ((size_t)blockIdx.x * QUERY_HEADS + blockIdx.y) * HEAD_DIM;
@@ -194,7 +208,7 @@ KERNEL swiglu(const Value* __restrict__ gate_up, Value* y) {
     if (i >= INTERMEDIATE) return;
     gate_up += (size_t)blockIdx.x * 2 * INTERMEDIATE;
     float gate = widen(gate_up[i]), up = widen(gate_up[INTERMEDIATE + i]);
-    y[(size_t)blockIdx.x * INTERMEDIATE + i] = narrow(gate / (1 + expf(-gate)) * up);
+    y[(size_t)blockIdx.x * INTERMEDIATE + i] = narrow(silu(gate) * up);
 }
 
 __device__ Candidate better(Candidate a, Candidate b) {
@@ -202,7 +216,8 @@ __device__ Candidate better(Candidate a, Candidate b) {
 }
 
 // A block has one part of a row, `blockIdx.y`.
-KERNEL argmax(const Value* __restrict__ logits, Candidate* result) {
+KERNEL argmax(const Value* logits, Candidate* result) {
+    wait_for_earlier();
     const unsigned PART_LEN = (VOCABULARY + PARTS - 1) / PARTS;
     unsigned first = blockIdx.y * PART_LEN, end = min(first + PART_LEN, (unsigned)VOCABULARY);
     logits += (size_t)blockIdx.x * VOCABULARY;

@@ -1,18 +1,20 @@
 //! The layers that are not matrix products. Each has CUDA source in `kernels.cu`, which is
-//! compiled for the model's sizes, and a body for the CPU in `cpu.rs`.
+//! compiled for the model's sizes, and a body for the CPU in `cpu.rs`. [`fused`] is for one row on a GPU.
 
 mod cpu;
+mod fused;
 
 use anabranch::{
-    Array, Device, Float, Grid, In, Kernel, KernelBuilder, Out, Pod, Result, Signature, Stream,
-    Zeroable, bf16,
+    Array, Device, ErrorKind, Float, Grid, In, Kernel, KernelBuilder, Out, OwnedView, Pod, Result,
+    Signature, Stream, Zeroable, bf16,
 };
 
+pub(super) use self::fused::Fused;
 use super::cache::BLOCK;
 use super::config::Heads;
 use super::{LlamaConfig, LlamaError};
 
-/// The threads in a block, for every kernel.
+/// The threads in a block.
 const THREADS: usize = 256;
 /// `argmax` cuts a row of logits into this many parts, so that one row can fill a GPU.
 pub(super) const PARTS: usize = 64;
@@ -120,54 +122,39 @@ pub(super) struct Kernels<T: LlamaFloat> {
 impl<T: LlamaFloat> Kernels<T> {
     pub fn load(device: &Device, config: &LlamaConfig) -> Result<Self> {
         let &LlamaConfig { hidden, intermediate, vocabulary, heads, .. } = config;
+        let attend = || {
+            named::<T, Attend<T>>(device, config, "attend")
+                .cpu(move |(rows, table, q, pool, y)| cpu::attend(heads, rows, table, q, pool, y))
+        };
+        let argmax = || {
+            named::<T, (In<T>, Out<Candidate>)>(device, config, "argmax")
+                .cpu(move |(logits, best)| cpu::argmax(vocabulary, logits, best))
+        };
         Ok(Self {
             hidden,
             intermediate,
             vocabulary,
             heads,
             epsilon: config.norm_epsilon,
-            embed: Self::named::<(In<Row>, In<T>, Out<T>)>(device, config, "embed")
+            embed: named::<T, (In<Row>, In<T>, Out<T>)>(device, config, "embed")
                 .cpu(move |(rows, embedding, x)| cpu::embed(hidden, rows, embedding, x))
                 .load()?,
-            rms_norm: Self::named::<RmsNorm<T>>(device, config, "rms_norm")
+            rms_norm: named::<T, RmsNorm<T>>(device, config, "rms_norm")
                 .cpu(|(x, weights, y, epsilon)| cpu::rms_norm(x, weights, y, epsilon))
                 .load()?,
-            rotate: Self::named::<Rotate<T>>(device, config, "rotate")
+            rotate: named::<T, Rotate<T>>(device, config, "rotate")
                 .cpu(move |(rows, table, frequencies, qkv, q, pool)| {
                     cpu::rotate(heads, rows, table, frequencies, qkv, q, pool)
                 })
                 .load()?,
-            attend: Self::named::<Attend<T>>(device, config, "attend")
-                .cpu(move |(rows, table, q, pool, y)| cpu::attend(heads, rows, table, q, pool, y))
-                .load()?,
-            swiglu: Self::named::<(In<T>, Out<T>)>(device, config, "swiglu")
+            // SAFETY: it waits before it touches any operand.
+            attend: unsafe { load_early(attend)? },
+            swiglu: named::<T, (In<T>, Out<T>)>(device, config, "swiglu")
                 .cpu(move |(gate_up, y)| cpu::swiglu(intermediate, gate_up, y))
                 .load()?,
-            argmax: Self::named::<(In<T>, Out<Candidate>)>(device, config, "argmax")
-                .cpu(move |(logits, best)| cpu::argmax(vocabulary, logits, best))
-                .load()?,
+            // SAFETY: so does this.
+            argmax: unsafe { load_early(argmax)? },
         })
-    }
-
-    fn named<'a, S: Signature>(
-        device: &'a Device,
-        config: &LlamaConfig,
-        name: &'a str,
-    ) -> KernelBuilder<'a, S> {
-        let constants = [
-            ("VALUE_BYTES", size_of::<T>()),
-            ("HIDDEN", config.hidden),
-            ("INTERMEDIATE", config.intermediate),
-            ("VOCABULARY", config.vocabulary),
-            ("QUERY_HEADS", config.heads.query),
-            ("KEY_HEADS", config.heads.key),
-            ("HEAD_DIM", config.heads.dim),
-            ("BLOCK", BLOCK),
-            ("PARTS", PARTS),
-            ("THREADS", THREADS),
-        ];
-        let kernel = device.kernel(name).cuda(include_str!("kernels.cu"));
-        constants.iter().fold(kernel, |kernel, (name, n)| kernel.option(format!("-D{name}={n}")))
     }
 
     /// Each row's vector from the embedding.
@@ -178,7 +165,7 @@ impl<T: LlamaFloat> Kernels<T> {
         &self,
         stream: &Stream,
         rows: &Array<Row>,
-        embedding: &Array<T>,
+        embedding: &OwnedView<T>,
     ) -> Result<Array<T>> {
         let mut x = stream.alloc(rows.len() * self.hidden)?;
         // SAFETY: the caller's promise, and `x` has a vector for each row.
@@ -187,7 +174,12 @@ impl<T: LlamaFloat> Kernels<T> {
     }
 
     /// Divides each row by its root mean square, and multiplies it by `weights`.
-    pub fn rms_norm(&self, stream: &Stream, x: &Array<T>, weights: &Array<T>) -> Result<Array<T>> {
+    pub fn rms_norm(
+        &self,
+        stream: &Stream,
+        x: &Array<T>,
+        weights: &OwnedView<T>,
+    ) -> Result<Array<T>> {
         assert_eq!(weights.len(), self.hidden);
         let (mut y, grid) = (stream.alloc(x.len())?, grid(x.len() / self.hidden, 1));
         // SAFETY: each block has a whole row of `x` and of `y`, and reads as many weights.
@@ -256,6 +248,44 @@ impl<T: LlamaFloat> Kernels<T> {
         // SAFETY: each block reads within a whole row, and writes one candidate.
         unsafe { stream.launch(&self.argmax, grid(rows, PARTS), (logits, &mut best))? };
         Ok(best)
+    }
+}
+
+fn named<'a, T, S: Signature>(
+    device: &'a Device,
+    config: &LlamaConfig,
+    name: &'a str,
+) -> KernelBuilder<'a, S> {
+    let constants = [
+        ("VALUE_BYTES", size_of::<T>()),
+        ("HIDDEN", config.hidden),
+        ("INTERMEDIATE", config.intermediate),
+        ("VOCABULARY", config.vocabulary),
+        ("QUERY_HEADS", config.heads.query),
+        ("KEY_HEADS", config.heads.key),
+        ("HEAD_DIM", config.heads.dim),
+        ("BLOCK", BLOCK),
+        ("PARTS", PARTS),
+        ("THREADS", THREADS),
+        ("PRODUCT_THREADS", fused::THREADS),
+        ("DEPTH", fused::DEPTH),
+    ];
+    let source = concat!(include_str!("kernels.cu"), include_str!("fused.cu"));
+    let kernel = device.kernel(name).cuda(source);
+    constants.iter().fold(kernel, |kernel, (name, n)| kernel.option(format!("-D{name}={n}")))
+}
+
+/// Loads a kernel that starts early on the GPUs that can do so.
+///
+/// # Safety
+/// That of [`KernelBuilder::start_early`].
+unsafe fn load_early<'a, S: Signature>(
+    kernel: impl Fn() -> KernelBuilder<'a, S>,
+) -> Result<Kernel<S>> {
+    // SAFETY: the caller's promise.
+    match unsafe { kernel().start_early() }.load() {
+        Err(error) if matches!(error.kind(), ErrorKind::Unsupported { .. }) => kernel().load(),
+        loaded => loaded,
     }
 }
 

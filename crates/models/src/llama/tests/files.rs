@@ -10,7 +10,7 @@ use super::super::{Llama, LlamaConfig};
 use super::{Model, bf16, device, logits};
 
 fn answer(folder: &Path) -> Vec<Vec<f64>> {
-    logits(&Llama::<bf16>::load(&device(), folder).unwrap(), &[vec![3, 1, 4]])
+    logits(&Llama::<bf16>::load(&device(), folder).unwrap(), &[vec![3, 1, 4]], 3)
 }
 
 #[track_caller]

@@ -11,16 +11,16 @@ use model::Model;
 use serde_json::json;
 
 use super::cache::{BLOCK, Cache};
-use super::kernels::{Candidate, PARTS, Row};
+use super::kernels::{Candidate, Fused, PARTS, Row};
 use super::{GenerateOptions, Llama, LlamaError, LlamaFloat};
 
 fn device() -> Device {
     Device::open(Config::from_env().unwrap()).unwrap()
 }
 
-/// The logits after each token of each sequence. The sequences take turns to grow by random amounts,
+/// The logits after each token of each sequence. The sequences take turns to grow by up to `most` tokens,
 /// so their blocks are mixed in the pool.
-fn logits<T: LlamaFloat>(llama: &Llama<T>, sequences: &[Vec<u32>]) -> Vec<Vec<f64>> {
+fn logits<T: LlamaFloat>(llama: &Llama<T>, sequences: &[Vec<u32>], most: usize) -> Vec<Vec<f64>> {
     let (stream, mut rng) = (&llama.device().streams().compute(), fastrand::Rng::with_seed(1));
     let lengths: Vec<_> = sequences.iter().map(Vec::len).collect();
     let mut cache = Cache::new(stream, llama.config(), &lengths).unwrap();
@@ -30,7 +30,7 @@ fn logits<T: LlamaFloat>(llama: &Llama<T>, sequences: &[Vec<u32>]) -> Vec<Vec<f6
     while done != lengths {
         let (mut rows, mut owners) = (Vec::new(), Vec::new());
         for (index, tokens) in sequences.iter().enumerate() {
-            let end = tokens.len().min(done[index] + rng.usize(1..2 * BLOCK));
+            let end = tokens.len().min(done[index] + rng.usize(1..=most));
             let blocks = cache.grow(stream, index, end).unwrap();
             let start = std::mem::replace(&mut done[index], end);
             for (position, &token) in (start..).zip(&tokens[start..end]) {
@@ -52,20 +52,33 @@ fn logits<T: LlamaFloat>(llama: &Llama<T>, sequences: &[Vec<u32>]) -> Vec<Vec<f6
 
 /// Compares the logits at each position with the reference's, in relative L2.
 #[track_caller]
+fn compare(model: &Model, tokens: &[u32], found: &[f64], tolerance: f64) {
+    let expected = reference::logits(model, tokens);
+    assert_eq!(found.len(), expected.concat().len());
+    for (position, (found, expected)) in found.chunks(expected[0].len()).zip(&expected).enumerate()
+    {
+        let error: f64 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = (error / expected.iter().map(|b| b * b).sum::<f64>()).sqrt();
+        assert!(error <= tolerance, "{error} at {position} of {}", model.config);
+    }
+}
+
+#[track_caller]
 fn check_logits<T: LlamaFloat>(model: &Model, lengths: &[usize], tolerance: f64) {
     let llama = Llama::<T>::load(&device(), model.save().path()).unwrap();
     let sequences = model.prompts(lengths);
-    for (tokens, found) in sequences.iter().zip(logits(&llama, &sequences)) {
-        let expected = reference::logits(model, tokens);
-        assert_eq!(found.len(), expected.concat().len());
-        for (position, (found, expected)) in
-            found.chunks(expected[0].len()).zip(&expected).enumerate()
-        {
-            let error: f64 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-            let error = (error / expected.iter().map(|b| b * b).sum::<f64>()).sqrt();
-            assert!(error <= tolerance, "{error} at {position} of {}", model.config);
-        }
+    for (tokens, found) in sequences.iter().zip(logits(&llama, &sequences, 2 * BLOCK)) {
+        compare(model, tokens, &found, tolerance);
     }
+}
+
+/// The same for steps of one row. The CPU is given the GPU's kernels for those too.
+#[track_caller]
+fn check_fused<T: LlamaFloat>(model: &Model, length: usize, tolerance: f64) {
+    let mut llama = Llama::<T>::load(&device(), model.save().path()).unwrap();
+    llama.fused = Some(Fused::load(llama.device(), llama.config()).unwrap());
+    let sequences = model.prompts(&[length]);
+    compare(model, &sequences[0], &logits(&llama, &sequences, 1)[0], tolerance);
 }
 
 fn replies<T: LlamaFloat>(
@@ -122,6 +135,20 @@ fn long_sequences_and_wide_states_match_the_reference() {
     for (model, length) in [(long, 300), (wide, 3)] {
         check_logits::<f32>(&model, &[length], 2e-5);
         check_logits::<bf16>(&model, &[length], 4e-2);
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_fused_steps_of_one_row_match_the_reference() {
+    // Teams of one warp and of several, which go round once and more often.
+    let wide = [(2304, 21), (24, 4100), (1027, 1200)].map(|(hidden, intermediate)| {
+        let sizes = json!({ "hidden_size": hidden, "intermediate_size": intermediate, "head_dim": 8, "num_hidden_layers": 1 });
+        (Model::new(sizes), 2)
+    });
+    for (model, length) in shapes().map(|model| (model, BLOCK + 2)).chain(wide) {
+        check_fused::<f32>(&model, length, 2e-5);
+        check_fused::<bf16>(&model, length, 4e-2);
     }
 }
 

@@ -34,11 +34,15 @@ fn in_bf16_we_are_about_as_close_to_transformers_f32_as_its_own_bf16_is() {
         let squares: f64 = found.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum();
         (squares / exact.iter().map(|b| b * b).sum::<f64>()).sqrt()
     };
-    let in_f32 = error(&logits(&Llama::<f32>::load(&device, folder.path()).unwrap(), &tokens)[0]);
-    let ours = error(&logits(&Llama::<bf16>::load(&device, folder.path()).unwrap(), &tokens)[0]);
-    let theirs = error(&theirs);
-    println!(
-        "relative errors: {in_f32:.2e} in f32, {ours:.2e} in bf16, and {theirs:.2e} for transformers"
-    );
-    assert!(in_f32 < 1e-4 && ours <= 1.5 * theirs);
+    let wide = Llama::<f32>::load(&device, folder.path()).unwrap();
+    let narrow = Llama::<bf16>::load(&device, folder.path()).unwrap();
+    for most in [1, 32] {
+        let in_f32 = error(&logits(&wide, &tokens, most)[0]);
+        let (ours, theirs) = (error(&logits(&narrow, &tokens, most)[0]), error(&theirs));
+        println!(
+            "relative errors in steps of up to {most}: {in_f32:.2e} in f32, {ours:.2e} in bf16, \
+             and {theirs:.2e} for transformers"
+        );
+        assert!(in_f32 < 1e-4 && ours <= 1.5 * theirs);
+    }
 }
