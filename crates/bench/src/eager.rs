@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use std::time::Instant;
+
 use anabranch::{Array, Config, Device, Grid, In, Kernel, Out, Stream};
 use anyhow::{Result, ensure};
 
@@ -145,4 +147,33 @@ pub(crate) fn launch_wait(config: &Config) -> Result<Sampler> {
     step(&mut x)?;
     x.check(&reader, &x.c, 1)?;
     Ok(sampler(x, LAUNCHES, step, |_| Ok(())))
+}
+
+/// How long the start of a known run is held back, if the program then makes no further call.
+pub(crate) fn held_start(config: &Config) -> Result<Sampler> {
+    let device = Device::open(config.clone())?;
+    let stream = device.streams().compute();
+    let mut x = stream.zeros::<u32>(1)?;
+    let is_held = move || {
+        let counters = device.counters();
+        counters.operations > counters.eager + counters.replayed
+    };
+    Ok(Box::new(move || {
+        for _ in 0..1000 {
+            (0..12).try_for_each(|_| stream.add_scalar(&mut x, 1))?;
+            stream.synchronize()?;
+            let start = Instant::now();
+            stream.add_scalar(&mut x, 1)?;
+            let was_held = is_held();
+            while is_held() {
+                std::hint::spin_loop();
+            }
+            let time = start.elapsed().as_secs_f64() * 1e6;
+            stream.synchronize()?;
+            if was_held {
+                return Ok(time);
+            }
+        }
+        anyhow::bail!("no operation was held back")
+    }))
 }

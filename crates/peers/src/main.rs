@@ -161,7 +161,7 @@ fn gpu_peers(row: &str, config: &Config, python: &Python) -> Result<Named> {
         "launch_wait" => vec![("driver", driver::launch_wait()?)],
         "resnet50_b1_eager" => vec![("graph", our("resnet50_b1")?)],
         "train_step_eager" => vec![("graph", our("train_step")?)],
-        "decode_135m" => vec![],
+        "decode_135m" | "alloc_60gib" | "held_start" => vec![],
         "decode_135m_eager" => vec![("graph", our("decode_135m")?)],
         "decode_await" => vec![("wait", our("decode_135m")?)],
         "decode_swap" => vec![("alone", bench::swapping(config, false)?)],

@@ -18,8 +18,8 @@ const BLOCKS: usize = 16_384;
 /// A step reads 8,192 blocks.
 const BATCH: usize = 64;
 const EACH: usize = 128;
-/// All layers share one pool, which is far larger than a GPU's cache.
-const LAYERS: usize = 8;
+/// As many as Llama 3.2 1B has. They share one pool, which is far larger than a GPU's cache.
+const LAYERS: usize = 16;
 /// The first 128 blocks in every 1,024 are idle. They take 32 MiB.
 const IDLE: usize = 128;
 const PERIOD: usize = 1024;
