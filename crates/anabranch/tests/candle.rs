@@ -403,11 +403,19 @@ fn candle_kernels_on_the_cpu_equal_plain_loops() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU and CANDLE_KERNELS"]
-fn gpu_only_candle_kernels_on_the_cpu_equal_the_gpu() -> Result<()> {
+fn gpu_only_candle_kernels_on_the_cpu_equal_the_gpu() {
     let (cpu, gpu) = (open(Some(DeviceSelector::Cpu)), open(None));
     assert!(gpu.is_gpu(), "this test needs ANABRANCH_DEVICE=cuda");
-    for case in cases(2) {
-        compare(&case.1, &run(&cpu, &case)?.0, &run(&gpu, &case)?.0);
-    }
-    Ok(())
+    // The driver takes a minute or so over the largest file, so each has a thread.
+    let (cpu, gpu, cases) = (&cpu, &gpu, cases(2));
+    std::thread::scope(|scope| {
+        for file in cases.chunk_by(|one, other| one.0 == other.0) {
+            scope.spawn(move || {
+                for case in file {
+                    compare(&case.1, &run(cpu, case).unwrap().0, &run(gpu, case).unwrap().0);
+                }
+                println!("{} kernels of {}.cu match", file.len(), file[0].0);
+            });
+        }
+    });
 }
