@@ -81,7 +81,7 @@ impl ArgumentList {
     }
 
     /// Adds the address of an operand, with the lengths of the arrays of `T` that it stands for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_address<T>(&mut self, kind: ArgumentKind, operand: usize, lens: &[usize]) {
         self.push(kind, size_of::<T>(), operand, bytemuck::cast_slice(lens));
     }

@@ -9,7 +9,7 @@ use super::buffer::stamp_accesses;
 use super::lanes::{Answer, Offer, SubmitGuard};
 use super::timing::Observed;
 use super::{Access, Buffer, StreamCore};
-use crate::backend::{Operation, Queue};
+use crate::backend::{Kept, Operation, Queue};
 use crate::base::error::{Call, Cause, ErrorKind, Label, Outcome};
 use crate::base::memory::Space;
 use crate::order::Stamp;
@@ -188,15 +188,33 @@ impl StreamCore {
     #[inline(always)]
     unsafe fn enqueue(&self, stamp: Stamp, operation: &Operation, at: &[usize]) -> Outcome {
         // SAFETY: the caller's promise, and what the back end returns is kept for long enough.
-        let enqueue = || unsafe { self.lane.queue.enqueue(operation, at) };
-        let retry = |cause: Cause| {
-            let goes_on = operation.can_be_retried(&cause) && self.device.make_room_after(&cause);
-            if goes_on { enqueue() } else { Err(cause) }
+        let kept = unsafe {
+            self.lane
+                .queue
+                .enqueue(operation, at)
+                .or_else(|cause| self.retry(operation, at, cause))?
         };
-        if let Some(kept) = enqueue().or_else(retry)? {
+        if let Some(kept) = kept {
             self.device.drop_after(stamp.into(), kept);
         }
         Ok(())
+    }
+
+    /// Enqueues an operation again, if it lacked memory that the pool can give back.
+    ///
+    /// # Safety
+    /// The queue contract.
+    #[cold]
+    #[inline(never)]
+    unsafe fn retry(
+        &self,
+        operation: &Operation,
+        at: &[usize],
+        cause: Cause,
+    ) -> Outcome<Option<Kept>> {
+        let goes_on = operation.can_be_retried(&cause) && self.device.make_room_after(&cause);
+        // SAFETY: the caller's promise.
+        if goes_on { unsafe { self.lane.queue.enqueue(operation, at) } } else { Err(cause) }
     }
 
     /// Runs the code of an operation, and puts the buffers that it adds to that into `scratch`.

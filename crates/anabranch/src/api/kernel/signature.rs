@@ -95,7 +95,7 @@ macro_rules! arrays {
         }
 
         impl<'a, T: Pod, V: $view<T>> Argument<'a, $parameter<T>> for &'a $($mut)? V {
-            #[inline]
+            #[inline(always)]
             fn bind(self, accesses: &mut Accesses<'a>, list: &mut ArgumentList) {
                 let view = self.$as_view();
                 let kind = ArgumentKind::Array { is_written: $mode == Mode::Write };

@@ -38,7 +38,9 @@ impl Queue {
                 }
                 Operation::Launch(Launch { ref function, ref grid, ref arguments }) => {
                     let mut pointers = SmallVec::<[*const c_void; 16]>::new();
-                    arguments.pointers(at).for_each(|pointer| pointers.push(pointer.cast()));
+                    for pointer in arguments.pointers(at) {
+                        pointers.push(pointer.cast());
+                    }
                     self.launch(function.0.cuda()?, grid, &pointers)?;
                 }
                 Operation::Library { ref plan, alpha, beta } => {

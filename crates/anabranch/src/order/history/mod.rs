@@ -59,12 +59,14 @@ impl History {
 
     /// Reports the stamps that a read or write of `range` must follow, and why. It may repeat a
     /// stamp, and may leave one out if it reports a later one of the same lane.
-    #[inline]
+    #[inline(always)]
     pub fn conflicts(&self, range: Range<usize>, write: bool, mut follow: impl FnMut(Rule, Stamp)) {
         if range.is_empty() {
             return;
         }
-        self.inherited.iter().for_each(|&stamp| follow(Rule::BlockReuse, stamp));
+        for &stamp in self.inherited.iter() {
+            follow(Rule::BlockReuse, stamp);
+        }
         if let Some(parts) = &self.parts {
             return parts.conflicts(range, write, &mut follow);
         }
@@ -72,7 +74,9 @@ impl History {
             follow(rule_after_write(write), stamp);
         }
         if write {
-            self.whole.reads.iter().for_each(|&stamp| follow(Rule::WriteAfterRead, stamp));
+            for &stamp in self.whole.reads.iter() {
+                follow(Rule::WriteAfterRead, stamp);
+            }
         }
     }
 
