@@ -174,6 +174,6 @@ pub(crate) fn held_start(config: &Config) -> Result<Sampler> {
                 return Ok(time);
             }
         }
-        anyhow::bail!("no operation was held back")
+        anyhow::bail!("no operation was held back; this row needs automatic graphs")
     }))
 }

@@ -68,7 +68,6 @@ pub const ROWS: &[Row] = &[
     Row { name: "eager_changing", prepare: |config| eager::passes(config, Passes::Changing) },
     Row { name: "eager_random", prepare: |config| eager::passes(config, Passes::Random) },
     Row { name: "launch_wait", prepare: eager::launch_wait },
-    Row { name: "held_start", prepare: eager::held_start },
     Row { name: "resnet50_b1_eager", prepare: |config| models::resnet50(config, 1, true) },
     Row { name: "train_step_eager", prepare: |config| training::train_step(config, true) },
 ];

@@ -16,8 +16,8 @@ use crate::order::{Stamp, Stamps};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_micros(200);
-/// For so long after a future has begun to wait for a GPU, it is polled without a sleep, as a blocking
-/// wait is. On the CPU that would take a core from the work.
+/// A future that waits for a GPU may poll itself for so long, and then the thread polls for as long without
+/// a sleep. On the CPU that would take a core from the work.
 const SPIN: Duration = Duration::from_millis(5);
 const SPINNING_PAUSE: Duration = Duration::from_micros(2);
 
@@ -60,6 +60,14 @@ pub(crate) struct Spin(Arc<Instant>);
 impl Spin {
     pub fn is_over(&self) -> bool {
         self.0.elapsed() >= SPIN
+    }
+
+    /// Comes between two polls, since each takes locks of the driver that launches need.
+    pub fn pause() {
+        let start = Instant::now();
+        while start.elapsed() < SPINNING_PAUSE {
+            std::thread::yield_now();
+        }
     }
 }
 
@@ -158,10 +166,7 @@ impl Shared {
                 (pause, awaited) = (FIRST_PAUSE, None);
             } else if awaited.is_some_and(|since| since.elapsed() < SPIN) {
                 drop(inbox);
-                let start = Instant::now();
-                while start.elapsed() < SPINNING_PAUSE {
-                    std::thread::yield_now();
-                }
+                Spin::pause();
             } else {
                 self.arrived.wait_for(&mut inbox, pause);
                 pause = LONGEST_PAUSE.min(2 * pause);

@@ -1,4 +1,4 @@
-//! What a language-model server does. These rows need gigabytes, so they run only if they are named.
+//! What a language-model server does. Most of these rows need gigabytes, so they run only if they are named.
 
 mod decode;
 mod files;
@@ -27,6 +27,7 @@ pub const SERVER_ROWS: &[Row] = &[
     Row { name: "decode_swap", prepare: |config| swapping(config, true) },
     Row { name: "load_weights", prepare: decode::load_weights },
     Row { name: "alloc_60gib", prepare: alloc_60gib },
+    Row { name: "held_start", prepare: crate::eager::held_start },
     Row { name: "matmul_fp8", prepare: products::matmul_fp8 },
     Row { name: "attention", prepare: products::attention },
 ];

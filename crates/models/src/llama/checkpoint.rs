@@ -41,6 +41,7 @@ struct Left<T> {
 struct Tensor {
     path: PathBuf,
     start: u64,
+    /// `F32`, `F16` or `BF16`, once the checkpoint is open.
     dtype: Dtype,
     shape: Vec<usize>,
 }
@@ -70,6 +71,12 @@ impl<T: LlamaFloat> Checkpoint<T> {
         }
         // Older files store these, though they follow from the settings.
         tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
+        let is_float = |dtype| matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16);
+        if let Some((name, other)) = tensors.iter().find(|(_, tensor)| !is_float(tensor.dtype)) {
+            let reason =
+                format!("tensor `{name}` is {}, but must be F32, F16 or BF16", other.dtype);
+            return Err(LlamaError::file(&other.path, reason));
+        }
         let len = tensors.values().map(|tensor| tensor.len().next_multiple_of(ALIGNMENT)).sum();
         let room = stream.alloc(len)?.named("weights").into();
         Ok(Self { path, stream: stream.clone(), left: Mutex::new(Left { tensors, room }) })
@@ -91,18 +98,13 @@ impl<T: LlamaFloat> Checkpoint<T> {
         let mut whole =
             self.left().room.split_to(len.next_multiple_of(ALIGNMENT))?.split_to(len)?;
         let mut rest = whole.view_mut();
-        for (tensor, (name, _)) in tensors.iter().zip(parts) {
+        for tensor in &tensors {
             let part;
             (part, rest) = rest.split_at(tensor.len())?;
             match tensor.dtype {
                 Dtype::F32 => tensor.upload(stream, part, |value: f32| T::narrow(value))?,
                 Dtype::F16 => tensor.upload(stream, part, |value| T::narrow(f16::to_f32(value)))?,
-                Dtype::BF16 => tensor.upload(stream, part, |value: bf16| T::from_bf16(value))?,
-                other => {
-                    let reason =
-                        format!("tensor `{name}` is {other}, but must be F32, F16 or BF16");
-                    return Err(LlamaError::file(&tensor.path, reason));
-                }
+                _ => tensor.upload(stream, part, |value: bf16| T::from_bf16(value))?,
             }
         }
         Ok(whole.into())

@@ -14,7 +14,7 @@ use crate::runtime::{Access, Spin, WakerSlot};
 
 /// The result of work that has been issued. [`wait`](Self::wait) for it, or await it on any executor.
 ///
-/// To be prompt, one future of a GPU at a time wakes itself for its first 5 ms, which yields to other tasks.
+/// To be prompt on a GPU, one future of a device at a time wakes itself for its first 5 ms, which yields to other tasks.
 ///
 /// The work runs whether or not this is used, so dropping or forgetting it is harmless.
 #[must_use = "the result is lost unless it is waited for or awaited"]
@@ -72,6 +72,7 @@ impl<R> Pending<R> {
             self.spin = device.spin();
         }
         if self.spin.as_ref().is_some_and(|spin| !spin.is_over()) {
+            Spin::pause();
             context.waker().wake_by_ref();
         } else if !will_be_woken {
             let slot = Arc::new(WakerSlot::new(Rank::Leaf, Some(context.waker().clone())));

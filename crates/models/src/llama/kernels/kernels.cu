@@ -42,8 +42,8 @@ struct Vector {
 typedef Vector<HIDDEN> State;
 typedef Vector<HEAD_DIM> Head;
 
-// These are for kernels that start early, whose pointers must not be `__restrict__`. That would let the
-// compiler move a load to before the wait.
+// The next kernel may start once each block has let it. A kernel that waits must have no `__restrict__`
+// pointer, which would let the compiler move a load to before the wait.
 #if __CUDA_ARCH__ >= 900
 __device__ void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ void wait_for_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

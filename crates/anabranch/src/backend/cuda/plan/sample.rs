@@ -22,8 +22,8 @@ pub(super) const GUARD: usize = 16 << 10;
 const MOST_COMPARED_TERMS: usize = 1 << 27;
 /// Sums of up to so many terms are exact in `f32` even if their inputs have all of `bf16`'s digits.
 const SHORT_SUM: usize = 256;
-/// A routine may round a 16-bit sum early only where its tiles meet. So such a problem is tried on several
-/// sets of values, until about so many results have been compared.
+/// A routine may round a 16-bit sum early only where its tiles meet. So a small problem is tried on several
+/// sets of values, which give about so many results in all.
 const ENOUGH_RESULTS: usize = 1 << 14;
 const MOST_ROUNDS: usize = 16;
 /// A pool of keys may fill the GPU, so a sample has only its first pages, and its table names no others.

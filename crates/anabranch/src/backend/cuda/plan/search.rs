@@ -21,7 +21,7 @@ const TUNING_WORKSPACE: usize = 2 << 30;
 /// The plain routine takes about a millisecond over so many terms, and is then better than a guess.
 const FEW_TERMS: usize = 1 << 28;
 /// Part of the key of a stored choice. It changes whenever older choices must not be used.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 
 /// Whether a better plan may yet be found.
 #[derive(Clone, Copy, PartialEq)]
