@@ -13,17 +13,24 @@ const FORWARDED: &str = "array limits tuple type_traits utility";
 
 /// The name and text of each of our headers.
 pub fn ours() -> Vec<(String, String)> {
-    let written = [
-        ("anabranch_prelude.cuh", include_str!("prelude.cuh")),
-        ("algorithm", include_str!("algorithm.cuh")),
-    ];
     let forward = |name| {
         format!("#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n")
     };
-    (written.into_iter().map(|(name, text)| (name.into(), text.into())))
-        .chain(EMPTY.split(' ').map(|name| (name.into(), String::new())))
-        .chain(FORWARDED.split(' ').map(|name| (name.into(), forward(name))))
+    let stand_ins = (EMPTY.split(' ').map(|name| (name, String::new())))
+        .chain(FORWARDED.split(' ').map(|name| (name, forward(name))))
+        .chain([("algorithm", include_str!("algorithm.cuh").into())]);
+    (stand_ins.map(|(name, text)| (name.into(), hidden_header(name) + &text)))
+        .chain([("anabranch_prelude.cuh".into(), include_str!("prelude.cuh").into())])
         .collect()
+}
+
+/// Includes the header of libcu++ that the stand-in called `name` hides.
+///
+/// In early releases of CUDA 12, libcu++ includes its own headers by bare names such as "climits",
+/// and NVRTC looks for a name among ours before it looks beside the including file.
+fn hidden_header(name: &str) -> String {
+    let path = format!("<cuda/std/detail/libcxx/include/{name}>");
+    format!("#if defined(__cuda_std__) && __has_include({path})\n#include {path}\n#endif\n")
 }
 
 /// The folders of NVIDIA's headers, for the NVRTC at `library`.
