@@ -179,7 +179,9 @@ impl Stream {
     /// nodes become part of the new graph.
     #[track_caller]
     pub fn replay<R>(&self, graph: &Graph<R>) -> Result<()> {
-        Call::run("replay", |call| graph.program.replay(call, &self.core))
-            .map_err(|error| error.in_node(graph.program.failed_step()))
+        Call::run("replay", |call| graph.program.replay(call, &self.core)).map_err(|error| {
+            let node = graph.program.failed_step(error.kind());
+            error.in_node(node)
+        })
     }
 }

@@ -12,7 +12,7 @@ use super::layout::{Layout, Slot};
 use super::progress::Progress;
 use super::schedule::Schedule;
 use crate::backend::{Executable, Node, Operation, Shared};
-use crate::base::error::{Call, Label, Outcome};
+use crate::base::error::{Call, ErrorKind, Label, Outcome};
 use crate::base::memory::Space;
 use crate::base::sync::{Mutex, Rank};
 use crate::order::Rule;
@@ -77,10 +77,12 @@ impl Program {
         self.steps.iter().map(|step| (&*step.name, step.location))
     }
 
-    /// The step in which the device failed, if that is known.
-    pub fn failed_step(&self) -> Option<(&str, &'static Location<'static>)> {
-        self.arena.device().backend().fault().check().err()?;
-        self.steps().nth(self.progress.as_ref()?.running())
+    /// The step in which the device failed, if a replay's `error` comes from one and it is known.
+    pub fn failed_step(&self, error: &ErrorKind) -> Option<(&str, &'static Location<'static>)> {
+        // A GPU's fault is kept by its driver, and any other by us.
+        let has_failed = matches!(error, ErrorKind::Driver { .. })
+            || self.arena.device().backend().fault().check().is_err();
+        self.steps().nth(self.progress.as_ref().filter(|_| has_failed)?.running())
     }
 
     /// Each edge, as the places of the earlier step and the later one.
