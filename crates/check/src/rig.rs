@@ -5,12 +5,12 @@ use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use anabranch::{
-    Array, Config, Device, DeviceSelector, In, Kernel, MemoryLimit, Out, OutPaged, PinnedArray,
-    Result, StreamMerge,
+    Array, Config, Device, DeviceSelector, Error, ErrorKind, In, Kernel, MemoryLimit, Out,
+    OutPaged, PinnedArray, Result, StreamMerge,
 };
 
 use crate::model;
-use crate::program::{CPU, DEVICES, MAIN, POOL_THREADS, Program, Setup};
+use crate::program::{CPU, DEVICES, MAIN, POOL_THREADS, Program, Setup, Step};
 use crate::run;
 
 /// The least that a pool takes from the driver.
@@ -90,7 +90,15 @@ impl Rigs {
     pub fn test(&mut self, program: &Program) -> Result<(), String> {
         let mut program = program.clone();
         let expected = model::evaluate(&mut program.steps, program.setup);
-        let actual = self.run(&program).map_err(|error| {
+        let outcome = self.run(&program);
+        // A device without virtual memory refuses an array that grows, and runs the other steps.
+        let grows = |step: &Step| matches!(step, Step::Growable { .. });
+        let is_refusal = |error: &Error| matches!(error.kind(), ErrorKind::Unsupported { .. });
+        if outcome.as_ref().is_err_and(is_refusal) && program.steps.iter().any(grows) {
+            program.steps.retain(|step| !grows(step));
+            return self.test(&program);
+        }
+        let actual = outcome.map_err(|error| {
             self.open.retain(|&(setup, _), _| setup != program.setup);
             error.to_string()
         })?;

@@ -2,10 +2,14 @@
 
 use anabranch::{Array, Device, ErrorKind, MemoryLimit, Resize, Result, Stream};
 
-use crate::common::{MIB, device, device_with, fails, let_others_run, read, stall, streams};
+use crate::common::{MIB, fails, let_others_run, mapping_device, read, stall, streams};
+
+fn device() -> Device {
+    mapping_device(|_| {})
+}
 
 fn limited(bytes: usize) -> Device {
-    device_with(|config| config.memory_limit = MemoryLimit::Bytes(bytes))
+    mapping_device(|config| config.memory_limit = MemoryLimit::Bytes(bytes))
 }
 
 fn address<T>(stream: &Stream, array: &mut Array<T>) -> Result<usize> {
@@ -37,7 +41,7 @@ fn growing_keeps_the_address_the_contents_and_the_graphs() -> Result<()> {
 
 #[test]
 fn an_array_of_most_of_the_pool_grows_to_the_limit_and_no_further() -> Result<()> {
-    let device = device_with(|config| {
+    let device = mapping_device(|config| {
         (config.memory_limit, config.track_arrays) = (MemoryLimit::Bytes(20 * MIB), true);
     });
     let stream = device.streams().compute();

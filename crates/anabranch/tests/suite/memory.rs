@@ -2,7 +2,9 @@
 
 use anabranch::{Device, ErrorKind, MemoryLimit, Resize, Result};
 
-use crate::common::{Kernels, MIB, device, device_with, fails, read, stall, streams};
+use crate::common::{
+    Kernels, MIB, device, device_with, fails, mapping_device, read, stall, streams,
+};
 
 fn limited(bytes: usize) -> Device {
     device_with(|config| config.memory_limit = MemoryLimit::Bytes(bytes))
@@ -31,7 +33,7 @@ fn memory_is_bounded_when_the_host_runs_ahead() -> Result<()> {
 
 #[test]
 fn a_small_survivor_does_not_pin_down_a_large_block() -> Result<()> {
-    let device = limited(1024 * MIB);
+    let device = mapping_device(|config| config.memory_limit = MemoryLimit::Bytes(1024 * MIB));
     let stream = device.streams().compute();
     drop(stream.alloc::<u8>(800 * MIB)?);
     let survivor = stream.full(8 * MIB, 1u8)?;

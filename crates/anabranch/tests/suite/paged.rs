@@ -5,7 +5,9 @@ use anabranch::{
     InPaged, Kernel, Out, OutPaged, Result, Stream,
 };
 
-use crate::common::{device, device_with, fails, let_others_run, read, stall, streams};
+use crate::common::{
+    device, device_with, fails, let_others_run, mapping_device, read, stall, streams,
+};
 
 const SOURCE: &str = r#"
 extern "C" __global__ void gather(const int* pool, const unsigned* table, int* to) {
@@ -211,7 +213,7 @@ fn random_steps_and_copies_give_the_results_of_their_order_of_issue() -> Result<
 
 #[test]
 fn a_graph_reaches_the_blocks_that_its_pool_gains() -> Result<()> {
-    let device = device();
+    let device = mapping_device(|_| {});
     let (kernels, stream) = (Kernels::load(&device)?, device.streams().compute());
     let mut pool = stream.alloc_growable(2 * LEN, 1 << 24)?;
     stream.fill(&mut pool, 7)?;

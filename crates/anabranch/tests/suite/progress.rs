@@ -7,8 +7,8 @@ use anabranch::{Array, Result, Stream};
 use rayon::prelude::*;
 
 use crate::common::{
-    MIB, block_on, cpu, device, device_with, fails, on_threads, read, stall, streams,
-    without_hanging,
+    MIB, block_on, cpu, device, device_with, fails, mapping_device, on_threads, read, stall,
+    streams, without_hanging,
 };
 
 #[test]
@@ -80,7 +80,7 @@ fn wait_until_level(count: &AtomicUsize) {
 #[test]
 fn a_thread_that_is_blocked_on_a_full_queue_holds_up_no_allocation_or_drop() -> Result<()> {
     const FLOOD: usize = 30_000;
-    let device = device();
+    let device = mapping_device(|_| {});
     let [full, other] = streams(&device);
     let (mut x, shared) = (full.zeros::<i32>(1)?, full.full(1, 5)?);
     let (mut freed, mut dropped) = (full.zeros::<u8>(8 * MIB)?, full.zeros::<u8>(8 * MIB)?);

@@ -23,14 +23,25 @@ pub fn device_under_test() -> (Config, MutexGuard<'static, ()>) {
     (config, TURN.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-#[test]
-fn random_programs_match_the_model() {
-    let (config, _turn) = device_under_test();
-    let report = crate::programs(&config, 0..500, |_| {});
+fn programs_pass(config: &Config, count: u64) {
+    let report = crate::programs(config, 0..count, |_| {});
     if let Some(failure) = report.failures.first() {
         panic!("seed {}: {}\n{}", failure.seed, failure.problem, failure.listing);
     }
-    assert_eq!(report.programs, 500);
+    assert_eq!(report.programs, count);
+}
+
+#[test]
+fn random_programs_match_the_model() {
+    let (config, _turn) = device_under_test();
+    programs_pass(&config, 500);
+}
+
+#[test]
+fn random_programs_match_the_model_without_virtual_memory() {
+    let (mut config, _turn) = device_under_test();
+    config.without.virtual_memory = true;
+    programs_pass(&config, 50);
 }
 
 #[test]

@@ -48,6 +48,14 @@ pub fn device_with(edit: impl FnOnce(&mut Config)) -> Device {
     Device::open(config).unwrap()
 }
 
+/// Like [`device_with`], for a test that needs virtual memory whatever `ANABRANCH_WITHOUT` says.
+pub fn mapping_device(edit: impl FnOnce(&mut Config)) -> Device {
+    device_with(|config| {
+        config.without.virtual_memory = false;
+        edit(config);
+    })
+}
+
 /// Like [`device`], but the CPU whichever device is under test.
 pub fn cpu() -> Device {
     device_with(|config| config.device = DeviceSelector::Cpu)
