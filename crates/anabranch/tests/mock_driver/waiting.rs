@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use anabranch::Result;
+use anabranch::{Out, Result};
 
 use crate::common::{device, read};
-use crate::mock::{queries, with_driver};
+use crate::mock::{calls, queries, with_driver};
 
 /// How often this thread has gone to sleep.
 fn sleeps() -> i64 {
@@ -31,6 +31,29 @@ fn a_short_wait_spins() {
             sleeps() == before
         };
         assert!((0..20).any(|_| is_sleepless()));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_wait_for_an_event_ends_in_the_drivers_own_only_if_kernels_may_print() {
+    with_driver(13000, &[], || {
+        for printer in ["none", "kernel", "foreign"] {
+            let (device, ptx) = (device(), ".entry k(.param .u64 x) { call vprintf; }");
+            let group = device.streams();
+            let x = group.upload().array_from(&[1])?;
+            match printer {
+                "kernel" => drop(device.kernel::<(Out<i32>,)>("k").ptx(ptx).load()?),
+                // SAFETY: the code enqueues nothing.
+                "foreign" => unsafe {
+                    group.compute().foreign("k", (), |lent, ()| lent.stream().map(drop))?
+                },
+                _ => {}
+            }
+            calls();
+            assert_eq!(read(&group.download(), &x), [1]);
+            assert_eq!(calls().contains("cuEventSynchronize"), printer != "none", "{printer}");
+        }
         Ok(())
     });
 }

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -94,6 +95,8 @@ pub(crate) struct Context {
     pub(super) builtins: OnceLock<Builtins<super::Function>>,
     pub(super) plain: PlainKernels,
     pub(super) retired: Mutex<Vec<Kept>>,
+    /// Whether a kernel that calls `printf` may have been loaded, or foreign code has had a stream.
+    pub(super) may_print: AtomicBool,
 }
 
 impl Context {
@@ -141,6 +144,7 @@ impl Context {
             builtins: OnceLock::new(),
             plain: PlainKernels::default(),
             retired: Mutex::default(),
+            may_print: false.into(),
         };
         // Loading a kernel may wait for all streams, so it is done while none has work.
         context.builtins()?;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::Ordering;
 
 use super::Queue;
 use super::libraries::{self, Loaded};
@@ -74,6 +75,7 @@ impl Handles {
 /// What foreign code is lent. Each lives as long as the queue, whose context must be current.
 impl Queue {
     pub fn raw_stream(&self) -> *mut c_void {
+        self.context.may_print.store(true, Ordering::Relaxed);
         self.raw.0
     }
 

@@ -47,7 +47,7 @@ impl Gpu {
                 (function, name.into(), Summary::unknown())
             }
         };
-        self.may_print.fetch_or(summary.prints, Ordering::Relaxed);
+        self.context.may_print.fetch_or(summary.prints, Ordering::Relaxed);
         let sizes = match summary.signatures.into_iter().find(|(name, _)| *name == symbol) {
             Some((_, sizes)) => Some(sizes),
             None => context.parameter_sizes(&function)?,
@@ -58,7 +58,7 @@ impl Gpu {
     /// The driver writes out what kernels have printed when a stream is synchronised, but not when work
     /// is found to have finished in another way. An idle stream serves, and waits for nothing.
     pub fn flush_printed(&self) -> Outcome {
-        match self.may_print.load(Ordering::Relaxed) {
+        match self.context.may_print.load(Ordering::Relaxed) {
             true => self.with_private_queue(|queue| queue.synchronize()),
             false => Ok(()),
         }

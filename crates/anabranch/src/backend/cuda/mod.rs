@@ -28,7 +28,6 @@ mod sys;
 mod width;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 pub(crate) use builtin::{BUILTIN_PTX, Builtins, Launcher, bias_gradient_parts};
 pub(crate) use chain::Chain;
@@ -54,21 +53,13 @@ pub(crate) struct Gpu {
     private: Mutex<Vec<super::Queue>>,
     context: Arc<Context>,
     compiler: Compiler,
-    /// Whether a kernel has been loaded that may call `printf`.
-    may_print: AtomicBool,
 }
 
 impl Gpu {
     pub fn open(ordinal: usize, config: &Config) -> Outcome<Self> {
         let context = Context::open(ordinal, config)?;
         let compiler = Compiler::new(config.library_path.clone(), config.cache_dir.clone());
-        Ok(Self {
-            planner: Planner::new(),
-            private: Mutex::default(),
-            context,
-            compiler,
-            may_print: false.into(),
-        })
+        Ok(Self { planner: Planner::new(), private: Mutex::default(), context, compiler })
     }
 
     /// Lends a queue for trying plans out or building graphs, so that neither waits for users' work or joins it.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -211,7 +212,15 @@ impl Event {
     }
 
     pub fn synchronize(&self) -> Outcome {
-        wait_while(|| matches!(self.is_done(), Ok(false)));
+        let mut polled = Ok(false);
+        wait_while(|| {
+            polled = self.is_done();
+            matches!(polled, Ok(false))
+        });
+        // The driver's wait takes 1.5 µs even now, and is needed only to print kernels' output.
+        if polled.is_ok() && !self.context.may_print.load(Ordering::Relaxed) {
+            return Ok(());
+        }
         // SAFETY: the event is alive.
         unsafe { self.context.enter()?.cuEventSynchronize(self.raw) }.map_err(Into::into)
     }
