@@ -96,11 +96,8 @@ impl History {
     fn record_whole(&mut self, write: bool, stamp: Stamp) {
         if write {
             self.inherited.clear();
-            self.whole.reads.clear();
-            self.whole.write = Some(stamp);
-        } else {
-            self.whole.reads.insert(stamp);
         }
+        self.whole.record(write, stamp);
     }
 
     #[inline(never)]
@@ -161,6 +158,18 @@ impl History {
                 self.parts = Some(Parts::new([Span { range: 0..self.len, accesses }], scattered));
             }
             None => self.parts = Some(Parts::new(spans, scattered)),
+        }
+    }
+}
+
+impl Accesses {
+    #[inline]
+    fn record(&mut self, write: bool, stamp: Stamp) {
+        if write {
+            self.reads.clear();
+            self.write = Some(stamp);
+        } else {
+            self.reads.insert(stamp);
         }
     }
 }

@@ -7,6 +7,7 @@
 //! - A read of a whole subtree is noted at its root, and moves down only when the subtree changes.
 
 use std::cell::OnceCell;
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use super::Accesses;
@@ -75,6 +76,10 @@ impl SpanTree {
 
     /// Notes an access to `range`, which is not empty.
     pub fn record(&mut self, range: Range<usize>, write: bool, stamp: Stamp) {
+        // A view that is used again is usually still one span, and the tree then keeps its shape.
+        if let Some(accesses) = self.accesses_to_change(&range, write) {
+            return accesses.record(write, stamp);
+        }
         let (before, rest) = std::mem::take(self).split(range.start);
         let (mut used, after) = rest.split(range.end);
         if let Some(root) = &mut used.0 {
@@ -86,6 +91,21 @@ impl SpanTree {
             }
         }
         *self = before.join(used).join(after);
+    }
+
+    /// The accesses of the span that is exactly `range`, ready to take a read or a write.
+    fn accesses_to_change(&mut self, range: &Range<usize>, write: bool) -> Option<&mut Accesses> {
+        let node = self.0.as_mut()?;
+        if write {
+            node.prepare_for_change();
+        } else {
+            node.latest[Kind::Read as usize].take();
+        }
+        match range.start.cmp(&node.span.range.start) {
+            Ordering::Less => node.left.accesses_to_change(range, write),
+            Ordering::Greater => node.right.accesses_to_change(range, write),
+            Ordering::Equal => (node.span.range == *range).then_some(&mut node.span.accesses),
+        }
     }
 
     /// The spans, in order.
