@@ -38,6 +38,9 @@ fn a_communicator_is_destroyed_after_its_work_and_its_graphs() {
             let device = device();
             let (world, s) = (join(&device, LONG)?, device.streams().compute());
             let mut x = s.zeros::<f32>(1)?;
+            // Once foreign code has had a stream, waits show among the calls.
+            // SAFETY: the code enqueues nothing.
+            unsafe { s.foreign("nothing", (), |lent, ()| lent.stream().map(drop))? };
             let graph =
                 device.capture(|s| s.all_reduce_in_place(&world, Reduction::Sum, &mut x))?;
             calls();

@@ -218,7 +218,7 @@ fn kernels_around_fp8(capability: &str, k: usize, expected: usize) {
         }
         s.synchronize()?;
         let made = calls();
-        assert!(made.contains("cublasLtMatmul "), "{made}");
+        assert!(made.split(' ').any(|call| call == "cublasLtMatmul"), "{made}");
         assert_eq!(made.matches("cuLaunchKernel").count(), expected, "{made}");
         Ok(())
     });

@@ -18,7 +18,7 @@ fn one_stream_makes_the_bare_drivers_calls() {
         work()?;
         calls();
         assert_eq!(work()?, [1, 2]);
-        assert_eq!(calls(), "cuMemcpyAsync cuLaunchKernel cuMemcpyAsync cuStreamSynchronize");
+        assert_eq!(calls(), "cuMemcpyAsync cuLaunchKernel cuMemcpyAsync");
         Ok(())
     });
 }

@@ -36,7 +36,7 @@ fn a_short_wait_spins() {
 }
 
 #[test]
-fn a_wait_for_an_event_ends_in_the_drivers_own_only_if_kernels_may_print() {
+fn a_wait_ends_in_the_drivers_own_only_if_kernels_may_print() {
     with_driver(13000, &[], || {
         for printer in ["none", "kernel", "foreign"] {
             let (device, ptx) = (device(), ".entry k(.param .u64 x) { call vprintf; }");
@@ -51,6 +51,9 @@ fn a_wait_for_an_event_ends_in_the_drivers_own_only_if_kernels_may_print() {
                 _ => {}
             }
             calls();
+            assert_eq!(read(&group.upload(), &x), [1]);
+            assert_eq!(calls().contains("Synchronize"), printer != "none", "{printer}");
+            // With a second stream in use, the host waits for an event.
             assert_eq!(read(&group.download(), &x), [1]);
             assert_eq!(calls().contains("cuEventSynchronize"), printer != "none", "{printer}");
         }

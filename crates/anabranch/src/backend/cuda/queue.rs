@@ -87,11 +87,20 @@ impl Queue {
 
     /// See [`Queue::wait_briefly`](crate::backend::Queue::wait_briefly).
     pub fn wait_briefly(&self, is_last: impl Fn() -> bool) -> Outcome<bool> {
-        if spin_while(|| is_last() && matches!(self.is_idle(), Ok(false))) || !is_last() {
+        let mut polled = Ok(false);
+        let is_long = spin_while(|| {
+            is_last() && {
+                polled = self.is_idle();
+                matches!(polled, Ok(false))
+            }
+        });
+        if is_long || !is_last() {
             return Ok(false);
         }
-        // This reports an error that a poll has met, and prints kernels' output.
-        self.synchronize().map(|()| true)
+        if needs_drivers_wait(&self.context, &polled) {
+            self.synchronize()?;
+        }
+        Ok(true)
     }
 
     /// Returns once the queue's work has ended. A context in which waiting fails twice runs nothing any more.
@@ -217,8 +226,7 @@ impl Event {
             polled = self.is_done();
             matches!(polled, Ok(false))
         });
-        // The driver's wait takes 1.5 µs even now, and is needed only to print kernels' output.
-        if polled.is_ok() && !self.context.may_print.load(Ordering::Relaxed) {
+        if !needs_drivers_wait(&self.context, &polled) {
             return Ok(());
         }
         // SAFETY: the event is alive.
@@ -243,6 +251,12 @@ impl Drop for Event {
             let _ = unsafe { driver.cuEventDestroy_v2(self.raw) };
         }
     }
+}
+
+/// Whether a wait whose last poll gave `polled` must end in the driver's own, which reports an error
+/// and prints kernels' output. It takes 1.5 µs even when the work has finished.
+fn needs_drivers_wait(context: &Context, polled: &Outcome<bool>) -> bool {
+    polled.is_err() || context.may_print.load(Ordering::Relaxed)
 }
 
 fn ready(status: Status) -> Outcome<bool> {
