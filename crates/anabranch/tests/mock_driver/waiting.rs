@@ -38,7 +38,7 @@ fn a_short_wait_spins() {
 #[test]
 fn a_wait_ends_in_the_drivers_own_only_if_kernels_may_print() {
     with_driver(13000, &[], || {
-        for printer in ["none", "kernel", "foreign"] {
+        for printer in ["none", "kernel", "foreign", "cublas"] {
             let (device, ptx) = (device(), ".entry k(.param .u64 x) { call vprintf; }");
             let group = device.streams();
             let x = group.upload().array_from(&[1])?;
@@ -48,6 +48,10 @@ fn a_wait_ends_in_the_drivers_own_only_if_kernels_may_print() {
                 "foreign" => unsafe {
                     group.compute().foreign("k", (), |lent, ()| lent.stream().map(drop))?
                 },
+                // SAFETY: as above.
+                "cublas" => unsafe {
+                    group.upload().foreign("k", (), |lent, ()| lent.cublas().map(drop))?
+                },
                 _ => {}
             }
             calls();
@@ -56,6 +60,9 @@ fn a_wait_ends_in_the_drivers_own_only_if_kernels_may_print() {
             // With a second stream in use, the host waits for an event.
             assert_eq!(read(&group.download(), &x), [1]);
             assert_eq!(calls().contains("cuEventSynchronize"), printer != "none", "{printer}");
+            // Nothing is pending, so this only writes output. Making a stream for that could hang behind a gate.
+            group.download().synchronize()?;
+            assert_eq!(calls(), if printer == "kernel" { "cuStreamSynchronize" } else { "" });
         }
         Ok(())
     });

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -95,8 +95,7 @@ pub(crate) struct Context {
     pub(super) builtins: OnceLock<Builtins<super::Function>>,
     pub(super) plain: PlainKernels,
     pub(super) retired: Mutex<Vec<Kept>>,
-    /// Whether a kernel that calls `printf` may have been loaded, or foreign code has had a stream.
-    pub(super) may_print: AtomicBool,
+    may_print: AtomicBool,
 }
 
 impl Context {
@@ -160,6 +159,15 @@ impl Context {
 
     pub fn raw_context(&self) -> *mut std::ffi::c_void {
         self.raw.0
+    }
+
+    /// Notes that kernels may call `printf` from now on: such a one is loaded, or foreign code has a stream.
+    pub(super) fn expect_printing(&self) {
+        self.may_print.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn may_print(&self) -> bool {
+        self.may_print.load(Ordering::Relaxed)
     }
 
     pub fn memory_info(&self) -> Outcome<(usize, usize)> {

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::atomic::Ordering;
 
 use super::Queue;
 use super::libraries::{self, Loaded};
@@ -73,9 +72,10 @@ impl Handles {
 }
 
 /// What foreign code is lent. Each lives as long as the queue, whose context must be current.
+/// The handles of cuDNN and cuBLAS give the stream away too.
 impl Queue {
     pub fn raw_stream(&self) -> *mut c_void {
-        self.context.may_print.store(true, Ordering::Relaxed);
+        self.context.expect_printing();
         self.raw.0
     }
 
@@ -84,6 +84,7 @@ impl Queue {
     }
 
     pub fn raw_cudnn(&self) -> Outcome<*mut c_void> {
+        self.context.expect_printing();
         Ok(self.handles.lock().cudnn(self)?.raw.0)
     }
 
@@ -97,6 +98,7 @@ impl Queue {
     /// # Safety
     /// The queue contract for the workspace, for all the work given to the handle before the next call.
     pub unsafe fn raw_cublas(&self, workspace: usize) -> Outcome<*mut c_void> {
+        self.context.expect_printing();
         let mut handles = self.handles.lock();
         let Owned { library, raw, .. } = *made_once(&mut handles.cublas, || {
             let library = libraries::cublas(&self.context.library_path, self.context.target)?;

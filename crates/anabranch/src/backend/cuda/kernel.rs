@@ -1,12 +1,11 @@
 //! Loads a user's kernel from source, PTX, a binary or another library's handle.
 
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::atomic::Ordering;
 
 use super::compiler::{Request, Summary, Target, c_string};
 use super::sys::Handle;
 use super::sys::driver::CUDA_ERROR_INVALID_VALUE;
-use super::{Context, Function, Gpu};
+use super::{Context, Function, Gpu, Queue};
 use crate::backend::{Image, KernelSource};
 use crate::base::error::Outcome;
 
@@ -47,7 +46,10 @@ impl Gpu {
                 (function, name.into(), Summary::unknown())
             }
         };
-        self.context.may_print.fetch_or(summary.prints, Ordering::Relaxed);
+        if summary.prints && self.printer.get().is_none() {
+            context.expect_printing();
+            let _ = self.printer.set(Queue::new(context, false)?);
+        }
         let sizes = match summary.signatures.into_iter().find(|(name, _)| *name == symbol) {
             Some((_, sizes)) => Some(sizes),
             None => context.parameter_sizes(&function)?,
@@ -58,10 +60,7 @@ impl Gpu {
     /// The driver writes out what kernels have printed when a stream is synchronised, but not when work
     /// is found to have finished in another way. An idle stream serves, and waits for nothing.
     pub fn flush_printed(&self) -> Outcome {
-        match self.context.may_print.load(Ordering::Relaxed) {
-            true => self.with_private_queue(|queue| queue.synchronize()),
-            false => Ok(()),
-        }
+        self.printer.get().map_or(Ok(()), Queue::synchronize)
     }
 }
 

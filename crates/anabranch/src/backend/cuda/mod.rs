@@ -27,7 +27,7 @@ mod search;
 mod sys;
 mod width;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use builtin::{BUILTIN_PTX, Builtins, Launcher, bias_gradient_parts};
 pub(crate) use chain::Chain;
@@ -51,6 +51,9 @@ pub(crate) struct Gpu {
     /// The idle queues of [`with_private_queue`](Self::with_private_queue). There are as many as have
     /// been in use at once. Declared after the plans, which were made with their handles.
     private: Mutex<Vec<super::Queue>>,
+    /// The idle queue of [`flush_printed`](Self::flush_printed). It is made with the first kernel that
+    /// may print, since making a stream may wait for all the others.
+    printer: OnceLock<Queue>,
     context: Arc<Context>,
     compiler: Compiler,
 }
@@ -59,7 +62,13 @@ impl Gpu {
     pub fn open(ordinal: usize, config: &Config) -> Outcome<Self> {
         let context = Context::open(ordinal, config)?;
         let compiler = Compiler::new(config.library_path.clone(), config.cache_dir.clone());
-        Ok(Self { planner: Planner::new(), private: Mutex::default(), context, compiler })
+        Ok(Self {
+            planner: Planner::new(),
+            private: Mutex::default(),
+            printer: OnceLock::new(),
+            context,
+            compiler,
+        })
     }
 
     /// Lends a queue for trying plans out or building graphs, so that neither waits for users' work or joins it.

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -42,6 +41,7 @@ impl Queue {
     /// `raw` is a stream of `context` whenever the queue is used. Its work has finished before the
     /// queue is dropped.
     pub unsafe fn borrow(context: &Arc<Context>, raw: *mut c_void) -> Self {
+        context.expect_printing();
         Self::around(context, Handle(raw), true)
     }
 
@@ -256,7 +256,7 @@ impl Drop for Event {
 /// Whether a wait whose last poll gave `polled` must end in the driver's own, which reports an error
 /// and prints kernels' output. It takes 1.5 µs even when the work has finished.
 fn needs_drivers_wait(context: &Context, polled: &Outcome<bool>) -> bool {
-    polled.is_err() || context.may_print.load(Ordering::Relaxed)
+    polled.is_err() || context.may_print()
 }
 
 fn ready(status: Status) -> Outcome<bool> {

@@ -53,7 +53,7 @@ pub(crate) struct Summary {
 impl Summary {
     pub fn of(ptx: &str) -> Self {
         let signatures = anabranch_ptx::signatures(ptx).unwrap_or_default();
-        Self { prints: ptx.contains("vprintf"), signatures }
+        Self { prints: ptx.is_empty() || ptx.contains("vprintf"), signatures }
     }
 }
 
