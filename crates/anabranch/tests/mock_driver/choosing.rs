@@ -164,6 +164,7 @@ fn an_nvrtc_without_its_companion_and_an_nccl_for_a_newer_driver_are_refused() {
     with_both((12080, "90"), "", install, |probe| {
         if is_refused(&probe.nvrtc, "it lacks its libnvrtc-builtins.so.12.0") {
             assert_advises(&probe.advice, "pip install nvidia-cuda-nvrtc-cu12");
+            assert_advises(&probe.advice, "nvidia-cuda-nvcc-cu12 nvidia-cuda-cccl-cu12");
         }
         if is_refused(&probe.nccl, "it is built for CUDA 13") {
             assert_advises(&probe.advice, "pip install \"nvidia-nccl-cu12>=2.27\"");
