@@ -512,9 +512,16 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
 
   template <class From>
   std::vector<detail::ValueOf<From>> to_vector(const From& from, Here here = Here()) const {
-    std::vector<detail::ValueOf<From>> values(from.size());
-    download(from, values.data(), values.size(), here);
-    return values;
+    if constexpr (std::is_same_v<detail::ValueOf<From>, bool>) {
+      // A vector of `bool` holds bits, so the bytes pass through an array.
+      const auto values = std::make_unique<bool[]>(from.size());
+      download(from, values.get(), from.size(), here);
+      return std::vector<bool>(values.get(), values.get() + from.size());
+    } else {
+      std::vector<detail::ValueOf<From>> values(from.size());
+      download(from, values.data(), values.size(), here);
+      return values;
+    }
   }
 
   template <class To>

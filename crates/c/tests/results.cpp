@@ -120,6 +120,13 @@ void loops_are_replayed(const Device& device) {
   EXPECT(stream.to_vector(x)[0] == sum && device.counters().replayed > before);
 }
 
+void booleans_come_back_as_a_vector(const Device& device) {
+  const Stream stream = device.compute();
+  auto flags = stream.zeros<bool>(3);
+  stream.fill(flags.slice(1, 2), true);
+  EXPECT(stream.to_vector(flags) == (std::vector<bool>{false, true, true}));
+}
+
 void fills_take_any_element(const Device& device) {
   const Stream stream = device.compute();
   Dice dice;
@@ -358,6 +365,7 @@ int main() try {
   const_decides_who_waits(device);
   an_auxiliary_stream_joins_once(device);
   loops_are_replayed(device);
+  booleans_come_back_as_a_vector(device);
   fills_take_any_element(device);
   products_match_the_definition(device);
   half_types_are_told_apart(device);
