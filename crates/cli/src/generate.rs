@@ -73,20 +73,13 @@ pub fn run(args: Args) -> Result<()> {
         Float::F32 => generate::<f32>(&args, &device, &folder, "f32"),
         Float::Bf16 => generate::<bf16>(&args, &device, &folder, "bf16"),
     }
-    .map_err(advise)
 }
 
-fn advise(error: anyhow::Error) -> anyhow::Error {
-    match error.downcast_ref() {
-        Some(LlamaError::Device(cause))
-            if matches!(cause.kind(), ErrorKind::OutOfMemory { .. }) =>
-        {
-            error.context(
-                "`--precision bf16`, fewer prompts or a lower `--max-tokens` need less memory",
-            )
-        }
-        _ => error,
-    }
+/// If the device is out of memory, adds what would need less.
+fn advise(error: LlamaError, remedy: &str) -> anyhow::Error {
+    let is_full = matches!(&error, LlamaError::Device(cause) if matches!(cause.kind(), ErrorKind::OutOfMemory { .. }));
+    let error = anyhow::Error::from(error);
+    if is_full { error.context(format!("{remedy} would need less memory")) } else { error }
 }
 
 fn generate<T: LlamaFloat>(
@@ -100,7 +93,11 @@ fn generate<T: LlamaFloat>(
     let chat = Chat::load(folder)?;
     let prompts = args.prompts.iter().map(|prompt| chat.encode(prompt));
     let prompts = prompts.collect::<Result<Vec<_>>>()?;
-    let llama = Llama::<T>::load(device, folder)?;
+    let smaller = match args.precision {
+        Float::F32 => "`--precision bf16` or a smaller model",
+        Float::Bf16 => "a smaller model",
+    };
+    let llama = Llama::<T>::load(device, folder).map_err(|error| advise(error, smaller))?;
 
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let drawn = if args.temperature > 0.0 { format!(", with seed {seed}") } else { String::new() };
@@ -114,10 +111,11 @@ fn generate<T: LlamaFloat>(
     let mut report = Report::new(&chat, &args.prompts, config.end_tokens(), args.json);
     // When each step ended, and how many tokens it gave.
     let mut steps = Vec::new();
+    let shorter = |error| advise(error, "fewer or shorter prompts, or a lower `--max-tokens`,");
     let start = Instant::now();
     let ((), traced) = args.profile.watch(device, || {
-        for tokens in llama.generate(&prompts, &options)? {
-            let tokens = tokens?;
+        for tokens in llama.generate(&prompts, &options).map_err(shorter)? {
+            let tokens = tokens.map_err(shorter)?;
             steps.push((start.elapsed().as_secs_f64(), tokens.len()));
             tokens.into_iter().try_for_each(|token| report.add(token))?;
         }

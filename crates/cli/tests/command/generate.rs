@@ -97,6 +97,9 @@ fn mistakes_are_named() {
     }
     let stderr = parrot.generate(&["a"]).env("ANABRANCH_MEMORY_LIMIT", "1KiB").fails().1;
     assert_mentions(&stderr, &["out of device memory", "--precision bf16"]);
+    let mut narrow = parrot.generate(&["a", "--precision", "bf16"]);
+    let stderr = narrow.env("ANABRANCH_MEMORY_LIMIT", "1KiB").fails().1;
+    assert_mentions(&stderr, &["error: a smaller model would need less memory"]);
     for (name, cause) in
         [("config.json", "takes a folder"), ("lost", "neither a folder nor a name")]
     {

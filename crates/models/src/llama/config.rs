@@ -148,6 +148,7 @@ fn check_decoding(generation: &Settings) -> Result<()> {
         "suppress_tokens": [[]],
         "begin_suppress_tokens": [[]],
         "stop_strings": [[]],
+        "max_time": [],
         "sequence_bias": [],
         "forced_bos_token_id": [],
         "forced_eos_token_id": [],

@@ -113,8 +113,10 @@ fn a_setting_that_would_change_the_result_is_named() {
         model.set(settings);
         assert_refused(model.save().path(), cause);
     }
-    let model = Model { generation: Some(json!({ "num_beams": 4 })), ..plain };
-    assert_refused(model.save().path(), "generation_config.json: `num_beams` is 4");
+    for name in ["num_beams", "max_time"] {
+        let model = Model { generation: Some(json!({ name: 4 })), ..plain.clone() };
+        assert_refused(model.save().path(), &format!("generation_config.json: `{name}` is 4"));
+    }
 }
 
 #[test]
