@@ -38,21 +38,20 @@ fn hidden_header(name: &str) -> String {
 /// Toolkits and CUDA 13's wheels have them beside the library's folder. conda has them beside the
 /// target of a link, CUDA 12's wheels in three other packages, and Debian two levels up.
 pub fn folders(library: &Path) -> Vec<PathBuf> {
-    let beside = [
-        "../include",
-        "../include/cccl",
-        "../../cuda_runtime/include",
-        "../../cuda_nvcc/include",
-        "../../cuda_cccl/include",
-    ];
+    let beside = ["../include", "../include/cccl"];
+    let packages =
+        ["../../cuda_runtime/include", "../../cuda_nvcc/include", "../../cuda_cccl/include"];
     let mut folders = Vec::new();
     for file in [Some(library.to_owned()), library.canonicalize().ok()].into_iter().flatten() {
         let parent = file.parent().unwrap_or(&file);
         let above = ["../../include", "../../include/cccl"].into_iter();
         let above = above.filter(|_| parent.join("../../include/cuda_fp16.h").is_file());
-        for folder in
-            beside.into_iter().chain(above).filter_map(|path| parent.join(path).canonicalize().ok())
-        {
+        // CUDA 13's wheels may share their folder with those of 12, whose headers do not mix with theirs.
+        let packages = packages
+            .into_iter()
+            .filter(|_| parent.ends_with("cuda_nvrtc/lib") || parent.ends_with("cuda_nvrtc/bin"));
+        let paths = beside.into_iter().chain(packages).chain(above);
+        for folder in paths.filter_map(|path| parent.join(path).canonicalize().ok()) {
             if !folders.contains(&folder) {
                 folders.push(folder);
             }
@@ -72,6 +71,17 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, "").unwrap();
         }
+    }
+
+    #[test]
+    fn wheels_of_two_versions_keep_their_own_headers() {
+        let root = tempfile::tempdir().unwrap();
+        let root = &root.path().canonicalize().unwrap();
+        let libraries = ["cu13/lib/libnvrtc.so", "cuda_nvrtc/lib/libnvrtc.so"];
+        create(root, &libraries);
+        create(root, &["cu13/include/cuda_fp16.h", "cuda_cccl/include/nv/target"]);
+        let found = libraries.map(|library| folders(&root.join(library)));
+        assert_eq!(found, [[root.join("cu13/include")], [root.join("cuda_cccl/include")]]);
     }
 
     #[test]
