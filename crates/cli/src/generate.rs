@@ -77,9 +77,12 @@ pub fn run(args: Args) -> Result<()> {
 
 /// If the device is out of memory, adds what would need less.
 fn advise(error: LlamaError, remedy: &str) -> anyhow::Error {
-    let is_full = matches!(&error, LlamaError::Device(cause) if matches!(cause.kind(), ErrorKind::OutOfMemory { .. }));
-    let error = anyhow::Error::from(error);
-    if is_full { error.context(format!("{remedy} would need less memory")) } else { error }
+    match &error {
+        LlamaError::Device(cause) if matches!(cause.kind(), ErrorKind::OutOfMemory { .. }) => {
+            anyhow::Error::from(error).context(format!("{remedy} would need less memory"))
+        }
+        _ => error.into(),
+    }
 }
 
 fn generate<T: LlamaFloat>(

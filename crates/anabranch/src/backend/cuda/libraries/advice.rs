@@ -16,12 +16,13 @@ pub(super) fn driver(_: Target) -> Option<String> {
 pub(super) fn nvrtc(target: Target) -> Option<String> {
     // The packages after the first hold NVIDIA's headers.
     let packages = match target.cuda() {
-        12 => ["nvrtc", "runtime", "nvcc", "cccl"].map(|name| format!("nvidia-cuda-{name}-cu12")),
-        _ => {
-            ["nvrtc", "runtime", "crt", "cccl"].map(|name| format!("\"nvidia-cuda-{name}==13.*\""))
+        12 => {
+            "nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12 nvidia-cuda-cccl-cu12"
         }
-    }
-    .join(" ");
+        _ => {
+            r#""nvidia-cuda-nvrtc==13.*" "nvidia-cuda-runtime==13.*" "nvidia-cuda-crt==13.*" "nvidia-cuda-cccl==13.*""#
+        }
+    };
     Some(format!("To compile kernels, install NVRTC {}: `pip install {packages}`.", target.cuda()))
 }
 
