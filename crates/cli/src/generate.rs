@@ -96,20 +96,21 @@ fn generate<T: LlamaFloat>(
     let chat = Chat::load(folder)?;
     let prompts = args.prompts.iter().map(|prompt| chat.encode(prompt));
     let prompts = prompts.collect::<Result<Vec<_>>>()?;
-    let smaller = match args.precision {
-        Float::F32 => "`--precision bf16` or a smaller model",
-        Float::Bf16 => "a smaller model",
-    };
-    let llama = Llama::<T>::load(device, folder).map_err(|error| advise(error, smaller))?;
-
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let drawn = if args.temperature > 0.0 { format!(", with seed {seed}") } else { String::new() };
-    note!("{} in {type_name} on {device} ({}){drawn}", args.model.display(), device.info().name);
     let options = GenerateOptions::new()
         .max_tokens(args.max_tokens)
         .temperature(args.temperature)
         .seed(seed)
         .eager(args.eager);
+    options.check(&config, &prompts)?;
+
+    let smaller = match args.precision {
+        Float::F32 => "`--precision bf16` or a smaller model",
+        Float::Bf16 => "a smaller model",
+    };
+    let llama = Llama::<T>::load(device, folder).map_err(|error| advise(error, smaller))?;
+    let drawn = if args.temperature > 0.0 { format!(", with seed {seed}") } else { String::new() };
+    note!("{} in {type_name} on {device} ({}){drawn}", args.model.display(), device.info().name);
 
     let mut report = Report::new(&chat, &args.prompts, config.end_tokens(), args.json);
     // When each step ended, and how many tokens it gave.

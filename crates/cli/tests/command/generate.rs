@@ -83,6 +83,15 @@ fn the_context_cuts_a_reply_and_refuses_a_prompt() {
 }
 
 #[test]
+fn prompts_are_refused_before_the_weights_are_read() {
+    let parrot = Parrot::new();
+    fs::write(parrot.path("model.safetensors"), "not weights").unwrap();
+    assert_mentions(&parrot.generate(&["a"]).fails().1, &["model.safetensors"]);
+    assert_mentions(&parrot.generate(&["a"; 1025]).fails().1, &["1025 prompts", "holds 1024"]);
+    assert_mentions(&parrot.generate(&[&"b".repeat(39)]).fails().1, &["context of 40"]);
+}
+
+#[test]
 fn mistakes_are_named() {
     let parrot = Parrot::new();
     for (args, cause) in [

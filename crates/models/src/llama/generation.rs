@@ -56,6 +56,12 @@ impl GenerateOptions {
     pub fn eager(self, eager: bool) -> Self {
         Self { eager, ..self }
     }
+
+    /// Refuses the prompts and settings that [`Llama::generate`] would, without the model's weights.
+    pub fn check(&self, config: &LlamaConfig, prompts: &[impl AsRef<[u32]>]) -> Result<()> {
+        let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
+        check(config, &prompts, self).map_err(|reason| LlamaError::Request { reason })
+    }
 }
 
 /// A token of a reply.
@@ -106,8 +112,8 @@ impl<T: LlamaFloat> Llama<T> {
         options: &GenerateOptions,
     ) -> Result<Generation<'_, T>> {
         let (config, stream) = (self.config(), &self.device().streams().compute());
+        options.check(config, prompts)?;
         let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
-        check(config, &prompts, options).map_err(|reason| LlamaError::Request { reason })?;
         let room = |prompt: &[u32]| options.max_tokens.min(config.context - prompt.len());
         let lengths: Vec<_> = prompts.iter().map(|prompt| prompt.len() + room(prompt)).collect();
         let mut cache = Cache::new(stream, config, &lengths)?;
