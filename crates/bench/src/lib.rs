@@ -4,6 +4,7 @@
 //!
 //! Its items are public only for the other crates of this project, and may change in any release.
 
+mod awkward;
 pub mod eager;
 mod elementwise;
 pub mod growth;
@@ -19,6 +20,7 @@ mod transfer;
 
 use anabranch::Config;
 use anyhow::Result;
+pub use awkward::AWKWARD_ROWS;
 use eager::Passes;
 pub use issue::{
     CHAIN_LENGTH, CHAINS, LAUNCHES, alloc_among, capture_nodes, launch_on_streams,

@@ -2,7 +2,7 @@
 //!
 //! `ANABRANCH_DEVICE` chooses the device. The rows `scaling`, `memory` and `new_shapes` are reported apart.
 //! On the CPU, `scaling` runs only if it is named. So do a server's rows on either device, and `server`
-//! names them all for a GPU. Python starts when a row first needs it.
+//! names them all for a GPU. `awkward` names the loops that are compared with automatic graphs off. Python starts when a row first needs it.
 
 mod driver;
 mod python;
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anabranch::{Config, Device, DeviceSelector};
 use anabranch_bench::eager::Passes;
-use anabranch_bench::{self as bench, ROWS, SERVER_ROWS, Sampler, medians};
+use anabranch_bench::{self as bench, AWKWARD_ROWS, ROWS, SERVER_ROWS, Sampler, medians};
 use anyhow::{Context, Result, ensure};
 use python::Python;
 use serde_json::{Map, Value, json};
@@ -27,12 +27,15 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let path = arguments.next().context("usage: peers OUT.json [ROW…]")?;
     let mut chosen: Vec<String> = arguments.collect();
-    if let Some(place) = chosen.iter().position(|name| name == "server") {
-        chosen.splice(place..=place, SERVER_ROWS.iter().map(|row| row.name.into()));
+    for (group, rows) in [("server", SERVER_ROWS), ("awkward", AWKWARD_ROWS)] {
+        if let Some(place) = chosen.iter().position(|name| name == group) {
+            chosen.splice(place..=place, rows.iter().map(|row| row.name.into()));
+        }
     }
     let names: Vec<_> = ROWS
         .iter()
         .chain(SERVER_ROWS)
+        .chain(AWKWARD_ROWS)
         .map(|row| row.name)
         .chain(["scaling", "memory", "new_shapes"])
         .collect();
@@ -61,7 +64,7 @@ fn main() -> Result<()> {
     };
     save(&report)?;
     let mut failed = Vec::new();
-    let named = SERVER_ROWS.iter().filter(|_| !chosen.is_empty());
+    let named = SERVER_ROWS.iter().chain(AWKWARD_ROWS).filter(|_| !chosen.is_empty());
     for row in ROWS.iter().chain(named).filter(|row| wanted(row.name)) {
         let measured = (row.prepare)(&config).and_then(|ours| {
             let peers = if gpu {
@@ -136,6 +139,11 @@ fn gpu_peers(row: &str, config: &Config, python: &Python) -> Result<Named> {
             .context("no such row")?
             .prepare)(config)
     };
+    if let Some(awkward) = AWKWARD_ROWS.iter().find(|one| one.name == row) {
+        let mut off = config.clone();
+        off.auto_graphs = false;
+        return Ok(vec![("off", (awkward.prepare)(&off)?)]);
+    }
     Ok(match row {
         "launch" => vec![
             ("driver", driver::launch(false)?),

@@ -7,7 +7,7 @@ use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
 use super::{Backend, Builtin, Either, Launch, Operation, Queue, cuda};
-use crate::base::error::Outcome;
+use crate::base::error::{Outcome, unsupported};
 use crate::order::Rule;
 
 /// A chain copies by a kernel, which is slower than the driver on a large range that is not aligned.
@@ -20,23 +20,35 @@ pub(crate) struct Step {
     pub addresses: SmallVec<[usize; 6]>,
 }
 
-/// A graph in which each step follows the one before, and can be replaced.
+/// A graph in which each step follows the one before, and can be given other arguments.
 ///
 /// It keeps no CPU kernel alive, since a body may own anything, even its device.
 pub(crate) struct Chain {
-    /// Shared with the replays that a CPU queue has yet to run.
-    steps: Arc<Vec<Step>>,
     graph: Option<cuda::Chain>,
+    /// They keep the graph's code loaded, and are shared with the replays that a CPU queue has yet to run.
+    steps: Arc<Vec<Step>>,
 }
 
 impl Operation {
+    pub(super) fn starts_early(&self) -> bool {
+        matches!(self, Self::Launch(launch) if launch.function.1.starts_early)
+    }
+
+    /// Whether a node of this operation can be patched to do `other`, as far as operations show that.
+    fn can_become(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Library { plan, .. }, Self::Library { plan: other, .. }) => plan == other,
+            _ => self.starts_early() == other.starts_early(),
+        }
+    }
+
     #[inline]
     pub fn is_library_call(&self) -> bool {
         matches!(self, Self::Library { .. })
     }
 
-    /// A hash of what stays the same from one pass of a loop to the next: not the scalars, lengths or
-    /// numbers of blocks. If one operation has been enqueued, no other with its pattern is refused.
+    /// A hash of what stays the same from one pass of a loop to the next: the kernels, but not the scalars,
+    /// lengths or numbers of blocks. If one operation has been enqueued, no other with its pattern is refused.
     ///
     /// `None` if that cannot be promised, or a chain cannot hold the operation.
     #[inline]
@@ -46,15 +58,22 @@ impl Operation {
             Self::Launch(Launch { function, grid, arguments }) if !arguments.has_maps() => {
                 hasher.hash_one((kind, function.pattern(grid)?))
             }
-            Self::Library { plan, .. } if plan.has_run() => {
-                hasher.hash_one((kind, plan.request().problem.pattern()))
+            Self::Library { plan, .. } if plan.joins_chains() => {
+                hasher.hash_one((kind, plan.request()))
             }
             Self::Copy { bytes: ..=LARGEST_COPY, .. } => hasher.hash_one(kind),
             Self::Builtin(work) => {
-                let kernels = match work {
-                    Builtin::Fill { element, .. } => element.len(),
-                    Builtin::BiasGradient { parts, .. } => 2.min(*parts),
-                    _ => 0,
+                let kernels = match *work {
+                    Builtin::Fill { ref element, .. } => element.len(),
+                    Builtin::Sequence { to, .. }
+                    | Builtin::Add { to, .. }
+                    | Builtin::Extreme { of: to, .. } => to.kind as usize,
+                    Builtin::Digest { .. } => 0,
+                    Builtin::Random { normal, .. } => normal.is_some().into(),
+                    Builtin::Broadcast { kind, .. } => kind as usize,
+                    Builtin::BiasGradient { kind, parts, .. } => {
+                        2 * kind as usize + usize::from(parts > 1)
+                    }
                 };
                 hasher.hash_one((kind, std::mem::discriminant(work), kernels))
             }
@@ -74,13 +93,17 @@ impl Step {
 }
 
 impl Chain {
+    /// How many a device may have. It makes room for them when it opens.
+    pub const MOST: usize = 256;
+
     pub fn steps(&self) -> &[Step] {
         &self.steps
     }
 }
 
 impl Backend {
-    /// Makes a chain of `steps`, each of which has a pattern. Nothing runs, but this may wait for all streams.
+    /// Makes a chain of `steps`, each of which has a pattern. Nothing runs. It may wait for all streams if
+    /// other code has used up the room that the device made.
     pub fn chain(&self, steps: &[Step]) -> Outcome<Chain> {
         let graph = self.device.cuda().ok().map(|gpu| cuda::Chain::new(gpu, steps)).transpose()?;
         Ok(Chain { steps: Arc::new(steps.iter().map(Step::for_chain).collect()), graph })
@@ -93,6 +116,9 @@ impl Backend {
         for (index, step) in steps.iter().enumerate() {
             let old = &chain.steps[index];
             if step != old && (Rule::Patch.holds() || step.addresses != old.addresses) {
+                if !old.operation.can_become(&step.operation) {
+                    return Err(unsupported("a patch cannot change a plan or an edge"));
+                }
                 if let Some(graph) = &mut chain.graph {
                     graph.patch(self.device.cuda()?, index, step)?;
                 }

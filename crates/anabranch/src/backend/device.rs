@@ -140,7 +140,7 @@ impl Backend {
     pub fn queue(&self, urgent: bool) -> Outcome<Queue> {
         Ok(Queue(match &self.device {
             Either::Cpu(cpu) => Either::Cpu(cpu::Queue::new(cpu)),
-            Either::Cuda(gpu) => Either::Cuda(cuda::Queue::new(gpu.context(), urgent)?),
+            Either::Cuda(gpu) => Either::Cuda(gpu.queue(urgent)?),
         }))
     }
 

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use super::Backend;
+use crate::base::error::{Outcome, unsupported};
 use crate::base::fork::Process;
 use crate::base::sync::poll_until;
 
@@ -11,9 +13,50 @@ use crate::base::sync::poll_until;
 static LOWERED_FOR_GPUS: AtomicUsize = AtomicUsize::new(0);
 /// How many [`Unstalled`] there are. A thread adds to one of these counts and then reads the other.
 static UNSTALLED: AtomicUsize = AtomicUsize::new(0);
+/// How many [`ProgramsGate`]s there are.
+static PROGRAMS_GATES: AtomicUsize = AtomicUsize::new(0);
+const GATE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// While this lives no flag holds a GPU back, so a driver call that waits for all streams will return.
 pub(crate) struct Unstalled(bool);
+
+/// Whether a flag is down for any GPU.
+#[inline]
+pub(super) fn may_stall_a_gpu() -> bool {
+    LOWERED_FOR_GPUS.load(Ordering::SeqCst) > 0
+}
+
+/// Counts as a gate that only the program can open, until it is dropped.
+pub(crate) struct ProgramsGate(());
+
+impl ProgramsGate {
+    pub fn new() -> Self {
+        PROGRAMS_GATES.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for ProgramsGate {
+    fn drop(&mut self) {
+        PROGRAMS_GATES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// Comes before a call that loads code. The driver then waits for all streams and blocks other threads'
+/// calls, so it would never return if a gate is to be opened after any of those.
+pub(super) fn wait_for_gates() -> Outcome {
+    let start = Instant::now();
+    while may_stall_a_gpu() && PROGRAMS_GATES.load(Ordering::Relaxed) > 0 {
+        if start.elapsed() > GATE_PATIENCE {
+            return Err(unsupported(format!(
+                "this call loads code, for which a GPU waits for all its streams, but a Gate has been \
+                 closed for {GATE_PATIENCE:?}; open it first, or make such a call once before `stall`"
+            )));
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    Ok(())
+}
 
 impl Backend {
     /// Whether a flag may be holding this device back, perhaps through another that it waits for.
@@ -21,7 +64,7 @@ impl Backend {
     pub fn may_be_stalled(&self) -> bool {
         match self.capabilities().runs_on_host {
             true => self.has_lowered_flag(),
-            false => LOWERED_FOR_GPUS.load(Ordering::SeqCst) > 0,
+            false => may_stall_a_gpu(),
         }
     }
 

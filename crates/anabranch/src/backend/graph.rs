@@ -25,9 +25,10 @@ impl Backend {
     pub fn build(&self, nodes: &[Node]) -> Outcome<Executable> {
         Ok(Executable(match &self.device {
             Either::Cpu(_) => Either::Cpu(cpu::Graph::new(nodes)),
-            Either::Cuda(gpu) => Either::Cuda(
-                gpu.with_private_queue(|queue| cuda::Graph::build(queue.0.cuda()?, nodes))?,
-            ),
+            Either::Cuda(gpu) => {
+                gpu.avoid_waiting();
+                Either::Cuda(cuda::Graph::build(gpu.context(), nodes)?)
+            }
         }))
     }
 
@@ -36,6 +37,6 @@ impl Backend {
         let Either::Cuda(gpu) = &self.device else {
             return Err(unsupported("the CPU cannot capture foreign code; use a host function"));
         };
-        gpu.with_private_queue(|queue| queue.0.cuda()?.capture(|| code(queue))).map(Captured)
+        gpu.context().record(gpu.context().place_for_capture(), code).map(Captured)
     }
 }

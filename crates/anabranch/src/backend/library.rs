@@ -128,19 +128,6 @@ impl Problem {
         (a + b) * self.kind.size() + out * self.result_kind.size()
     }
 
-    /// What is likely to stay the same while a program's batches or sequences change in length.
-    pub(super) fn pattern(&self) -> impl Hash {
-        let settings = match self.work {
-            Work::Matmul(s) => [s.transpose_a.into(), s.transpose_b.into(), 0, 0],
-            Work::Conv(s) | Work::ConvData(s) | Work::ConvFilter(s) => {
-                [s.in_channels, s.out_channels, s.filter[0], s.filter[1]]
-            }
-            Work::Attention(s) => [s.heads, s.dim, s.causal.into(), s.is_indirect().into()],
-        };
-        let epilogue = (self.bias, self.residual, self.activation);
-        (std::mem::discriminant(&self.work), self.kind, settings, epilogue)
-    }
-
     pub(super) fn has_epilogue(&self) -> bool {
         self.bias || self.residual || self.activation != Activation::Identity
     }
@@ -197,11 +184,11 @@ impl Plan {
         }
     }
 
-    /// Whether the library is known to accept the plan.
-    pub(super) fn has_run(&self) -> bool {
+    /// Whether the library is known to accept the plan, and it can be recorded.
+    pub(super) fn joins_chains(&self) -> bool {
         match &self.0 {
             Either::Cpu(_) => true,
-            Either::Cuda(plan) => plan.has_run(),
+            Either::Cuda(plan) => plan.joins_chains(),
         }
     }
 

@@ -37,7 +37,7 @@ pub use collective::Reduction;
 pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce};
 pub(crate) use cuda::ProfilerRange;
 pub(crate) use device::Backend;
-pub(crate) use flag::Flag;
+pub(crate) use flag::{Flag, ProgramsGate};
 pub(crate) use graph::{Captured, Executable, Node};
 pub(crate) use kernel::{Function, Image, KernelSource, Launch, Manner};
 pub(crate) use library::{Factor, Lent, Plan, PlanRequest, Problem, Scratch};

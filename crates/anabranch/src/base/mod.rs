@@ -3,6 +3,7 @@
 pub(crate) mod config;
 pub(crate) mod cpu_pool;
 pub(crate) mod error;
+pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod fp8;
 pub(crate) mod grid;

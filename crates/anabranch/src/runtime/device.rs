@@ -208,7 +208,8 @@ impl DeviceCore {
     }
 
     pub fn memory(&self, space: Space) -> MemoryStats {
-        self.pool(space).stats()
+        let auto_graphs = if space == Space::Device { self.lanes().graph_bytes() } else { 0 };
+        MemoryStats { auto_graphs, ..self.pool(space).stats() }
     }
 
     pub fn memory_report(&self, space: Space) -> Outcome<MemoryReport> {
@@ -223,6 +224,9 @@ impl DeviceCore {
 
     /// Gives a pool's idle cached memory back to the driver, and returns its size.
     pub fn trim(&self, space: Space) -> Outcome<usize> {
+        if space == Space::Device && !self.is_forked() {
+            self.lanes().drop_graphs();
+        }
         self.pool(space).trim()
     }
 

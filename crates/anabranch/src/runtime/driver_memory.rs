@@ -23,7 +23,8 @@ impl DeviceCore {
     /// unloads the evicted code that no work needs any more.
     pub fn load_code<R>(&self, load: impl Fn(&Backend) -> Outcome<R>) -> Outcome<R> {
         let loaded = self.making_room(|| load(self.backend()));
-        if self.is_forked() {
+        // Unloading waits for all streams.
+        if self.is_forked() || self.backend().may_be_stalled() {
             return loaded;
         }
         // All work that uses retired code was enqueued before the last handle to it was dropped.

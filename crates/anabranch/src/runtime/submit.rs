@@ -176,6 +176,9 @@ impl StreamCore {
         else {
             return None;
         };
+        if accesses.iter().any(|access| access.buffer.is_reachable()) {
+            return None;
+        }
         let sizes = accesses.iter().map(Access::bytes);
         let bytes =
             if device.lanes().is_shared() { sizes.fold(0, usize::saturating_add) } else { 0 };
@@ -244,6 +247,14 @@ impl Submission<'_> {
 
     /// The queue to enqueue on, which in a capture is not the stream's own.
     pub fn queue(&self) -> &Queue {
+        self.queue
+    }
+
+    /// Notes that other code is given the queue's handle, and may keep it.
+    pub fn lend_queue(&self) -> &Queue {
+        if self.stamp.is_some() {
+            self.stream.lane.set_lent(true);
+        }
         self.queue
     }
 

@@ -1,9 +1,9 @@
 //! What automatic graphs ask of the driver, and what happens when it refuses.
 
-use anabranch::{Array, Device, Grid, Kernel, Out, Result, Stream};
+use anabranch::{Array, Device, Grid, Kernel, Matmul, Out, Result, Stream};
 
 use crate::common::{device, read};
-use crate::mock::{self, calls, with_driver};
+use crate::mock::{self, calls, count, with_driver};
 
 /// A loop of copies, which the stand-in really does, and of launches, on changing addresses.
 struct Looper {
@@ -48,10 +48,8 @@ impl Looper {
 fn a_replay_patches_each_step_that_changed_and_launches_once() {
     with_driver(13000, &[], || {
         let mut looper = Looper::new(&device())?;
-        let patch = "cuStreamBeginCapture_v2 cuLaunchKernel cuStreamEndCapture \
-                     cuGraphExecChildGraphNodeSetParams cuGraphDestroy cuGraphExecKernelNodeSetParams_v2";
-        let made = looper.pass_that_calls("SetParams")?;
-        assert_eq!(made, format!("{patch} {patch} cuGraphLaunch"));
+        let patches = "cuGraphExecKernelNodeSetParams_v2 ".repeat(4);
+        assert_eq!(looper.pass_that_calls("SetParams")?, patches + "cuGraphLaunch");
         drop(looper);
         assert_eq!(mock::leaks(), "");
         Ok(())
@@ -63,12 +61,8 @@ fn a_run_is_issued_eagerly_if_its_graph_cannot_be_built_patched_or_launched() {
     with_driver(13000, &[], || {
         for function in [
             "cuGraphCreate",
-            "cuStreamBeginCapture_v2",
-            "cuStreamEndCapture",
-            "cuGraphAddChildGraphNode",
             "cuGraphAddKernelNode_v2",
             "cuGraphInstantiateWithFlags",
-            "cuGraphExecChildGraphNodeSetParams",
             "cuGraphExecKernelNodeSetParams_v2",
             "cuGraphLaunch",
         ] {
@@ -86,7 +80,7 @@ fn a_run_is_issued_eagerly_if_its_graph_cannot_be_built_patched_or_launched() {
 }
 
 #[test]
-fn a_kernel_that_starts_early_gets_a_programmatic_edge_from_a_kernel_alone() {
+fn a_kernel_that_starts_early_gets_a_programmatic_edge_from_the_kernel_before() {
     with_driver(13000, &[], || {
         let device = device();
         let named = || device.kernel::<(Out<i32>,)>("k").ptx("");
@@ -104,9 +98,80 @@ fn a_kernel_that_starts_early_gets_a_programmatic_edge_from_a_kernel_alone() {
             Some(calls()).filter(|made| made.contains("cuGraphLaunch"))
         };
         let (made, node) = ((0..100_000).find_map(pass).unwrap(), "cuGraphAddKernelNode_v2");
-        let end =
-            format!("{node} {node} {node} cuGraphAddDependencies_v2 cuGraphInstantiateWithFlags");
+        let end = format!("{node} {node} cuGraphAddDependencies_v2 ").repeat(2);
         assert!(made.contains(&end), "{made}");
+        Ok(())
+    });
+}
+
+/// A loop of products, of which the last has this many rows, and a factor that changes.
+fn products(s: &Stream, rows: usize, pass: usize) -> Result<String> {
+    let (a, mut c) = (s.alloc::<f32>(4096)?, s.alloc::<f32>(4096)?);
+    s.synchronize()?;
+    calls();
+    for (rows, alpha) in [(8, 2.0), (8, 2.0), (8, 2.0), (rows, 2.0 + pass as f32)] {
+        let product = Matmul::new(rows, 64, 64).scaled(alpha, 0.0);
+        s.matmul(&product, &a.slice(..rows * 64)?, &a, &mut c.slice_mut(..rows * 64)?)?;
+    }
+    Ok(calls())
+}
+
+/// The stand-in aborts if a patch changes a kernel.
+#[test]
+fn a_library_call_is_patched_within_its_plan_and_never_across_plans() {
+    with_driver(13000, &[], || {
+        let s = device().streams().compute();
+        for rows in [5, 8, 5, 7] {
+            let mut passes = (0..100_000).map(|pass| products(&s, rows, pass).unwrap());
+            assert!(passes.any(|made| made.contains("cuGraphExecChildGraphNodeSetParams")));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn products_are_issued_eagerly_if_they_cannot_be_recorded_or_patched() {
+    with_driver(13000, &[], || {
+        for function in [
+            "cuStreamBeginCapture_v2",
+            "cuStreamEndCapture",
+            "cuGraphKernelNodeSetParams_v2",
+            "cuGraphAddChildGraphNode",
+            "cuGraphExecChildGraphNodeSetParams",
+        ] {
+            let s = device().streams().compute();
+            products(&s, 8, 0)?;
+            mock::run_out_of_memory_in(function);
+            let mut passes = (0..100_000).map(|pass| products(&s, 8, pass).unwrap());
+            let made = passes.find(|made| made.contains(function)).unwrap();
+            assert!(made.ends_with("cublasLtMatmul") && !made.contains("cuGraphLaunch"), "{made}");
+            assert!(passes.any(|made| made.ends_with("cuGraphLaunch")), "after {function}");
+            drop(s);
+            assert_eq!(mock::leaks(), "", "after a failure of {function}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn graphs_are_bounded_for_the_device_and_building_them_never_makes_the_driver_wait() {
+    with_driver(13000, &[], || {
+        let device = device();
+        let streams = Vec::from_iter((0..100).map(|_| device.new_stream().unwrap()));
+        let (growths, idle) = (count("mock_slot_growths"), mock::alive(c"executable"));
+        for s in &streams {
+            let mut x = s.zeros::<u8>(1)?;
+            let goal = device.counters().graphs_built + 4;
+            while device.counters().graphs_built < goal {
+                s.synchronize()?;
+                (0..60).try_for_each(|_| s.add_scalar(&mut x, 1))?;
+            }
+        }
+        assert_eq!(count("mock_slot_growths"), growths);
+        assert!(mock::alive(c"executable") <= idle);
+        assert!((25 << 20..50 << 20).contains(&device.memory().auto_graphs));
+        device.trim()?;
+        assert_eq!((device.memory().auto_graphs, mock::alive(c"executable")), (0, 0));
         Ok(())
     });
 }

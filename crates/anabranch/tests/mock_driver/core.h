@@ -22,6 +22,9 @@ typedef struct {
     size_t size;
     // A kernel's module, which must be loaded when it is launched and when it runs.
     Object *module;
+    // What tells one kernel from another, and whether it was captured in a green context.
+    void *function;
+    int is_green;
 } Work;
 
 struct Object {
@@ -40,13 +43,16 @@ struct Object {
     int gpu;
     unsigned access;
     Object *next_memory;
+    // Whether it was made in a green context, and whether it may be kept for the rest of the process.
+    int is_green, lasts;
 };
 
-// A GPU's primary context, with a bit for each GPU whose plain allocations it has been given access to.
+// A GPU's primary context, or from `GREEN` on a green one, with a bit for each GPU whose plain allocations it has been given access to.
 typedef struct { unsigned peers; } Context;
-static Context contexts[32];
+enum { GREEN = 32 };
+static Context contexts[2 * GREEN];
 static __thread Context *current;
-#define GPU ((int)(current - contexts))
+#define GPU ((int)(current - contexts) % GREEN)
 
 // What this thread has been querying since its last other call, and how often.
 static __thread Object *queried;
@@ -73,9 +79,29 @@ static void note(const char *word) {
     if (log_len + 64 < sizeof log_text) log_len += sprintf(log_text + log_len, "%s ", word);
 }
 
+// Other code's capture in global mode. A thread whose mode is not relaxed spoils it by the calls that
+// wait, query, allocate or free, and any thread does by one that waits for the whole context.
+enum { RELAXED = 2, CAPTURE_UNSUPPORTED = 900 };
+static __thread int capture_mode;
+static int is_capturing_globally, is_capture_spoilt;
+long mock_begin_global_capture(void) { return is_capturing_globally = 1; }
+long mock_is_capture_spoilt(void) { return is_capture_spoilt; }
+static int is_among(const char *function, const char *names) {
+    char word[80];
+    snprintf(word, sizeof word, " %s ", function);
+    return strstr(names, word) != 0;
+}
+static int spoils_capture(const char *function) {
+    const char *unsafe = " cuEventQuery cuEventSynchronize cuStreamQuery cuStreamSynchronize cuMemAlloc_v2 cuMemFree_v2"
+        " cuMemHostAlloc cuMemFreeHost cuModuleUnload cuGraphInstantiateWithFlags cuGraphExecDestroy cublasCreate_v2"
+        " cudnnCreate cudnnDestroy ";
+    return is_among(function, " cublasDestroy_v2 cublasLtDestroy ") || (capture_mode != RELAXED && is_among(function, unsafe));
+}
+
 static int enter(const char *function) {
     pthread_mutex_lock(&lock);
     if (!strstr(function, "Query")) note(function), queried = 0;
+    if (is_capturing_globally && spoils_capture(function)) return is_capture_spoilt = 1, CAPTURE_UNSUPPORTED;
     if (!strcmp(function, exhausted)) {
         *exhausted = 0, failed_name = function;
         return strncmp(function, "cublas", 6) ? OUT_OF_MEMORY : ALLOC_FAILED;
@@ -99,6 +125,8 @@ static void leave(int *status) {
 static Object *make(const char *kind) {
     Object *object = calloc(1, sizeof *object);
     *object = (Object){.kind = kind, .next = objects, .alive = 1, .gpu = current ? GPU : -1};
+    object->is_green = current >= contexts + GREEN;
+    object->lasts = object->is_green || is_among(kind, " cublas cublasLt cudnn ");
     return objects = object;
 }
 
@@ -137,11 +165,11 @@ const char *mock_log(void) {
     return log_text;
 }
 
-// The kinds of the objects that are alive. They are then forgotten.
+// The kinds of the objects that are alive, but may not last. All are then forgotten.
 const char *mock_leaks(void) {
     static char text[1024];
     char *end = text;
     for (*end = 0; objects; objects = objects->next)
-        if (objects->alive && end + 64 < text + sizeof text) end += sprintf(end, "%s ", objects->kind);
+        if (objects->alive && !objects->lasts && end + 64 < text + sizeof text) end += sprintf(end, "%s ", objects->kind);
     return text;
 }

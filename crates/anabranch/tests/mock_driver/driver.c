@@ -25,6 +25,7 @@ static int capability(int gpu) {
 int cuDriverGetVersion(int *version) { *version = VERSION; return INIT_STATUS == STUB_LIBRARY ? STUB_LIBRARY : 0; }
 int cuCtxGetCurrent(Context **context) { *context = current; return 0; }
 int cuCtxSetCurrent(Context *context) { current = context; return 0; }
+int cuThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; capture_mode = *mode, *mode = old; return 0; }
 int cuGetErrorName(int status, const char **name) {
     *name = status == ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
         : status == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "MOCK_FAILURE";
@@ -95,14 +96,24 @@ static void append(Object *list, Work work) {
 
 static int enqueue(Object *stream, Work work) {
     USE_HERE(stream, "stream");
+    REQUIRE(stream->link || !stream->is_green);
+    work.is_green = stream->is_green;
     append(stream->link ? stream->link : stream, work);
     if (stream->count > DEPTH) run(stream, stream->count - DEPTH);
     return 0;
 }
 
+// Each stream and executable graph takes a slot. To get more, the real driver waits for all streams.
+static long free_slots, slot_growths;
+static void take_slot(void) {
+    if (!free_slots--) free_slots = 42, slot_growths++;
+}
+long mock_slot_growths(void) { return slot_growths; }
+
 int cuStreamCreateWithPriority(Object **stream, int non_blocking) {
     ENTER_CONTEXT;
     REQUIRE(non_blocking);
+    take_slot();
     *stream = make("stream");
     return 0;
 }
@@ -110,7 +121,7 @@ int cuStreamDestroy_v2(Object *stream) {
     ENTER_CONTEXT;
     USE(stream, "stream");
     REQUIRE(!stream->link);
-    stream->alive = 0;
+    stream->alive = 0, free_slots++;
     return 0;
 }
 int cuStreamQuery(Object *stream) {
@@ -191,7 +202,7 @@ int cuModuleGetFunction(Work **function, Object *module, const char *name) {
     **function = !strcmp(name, "faulty") ? faulty : !strcmp(name, "add_U64") ? counting : harmless;
     if (!strcmp(name, "copy")) **function = copying;
     if (!strcmp(name, "wait_for_flag")) **function = (Work){HOLD};
-    (*function)->module = module;
+    (*function)->module = module, (*function)->function = *function;
     return 0;
 }
 int cuFuncGetAttribute(int *value) { ENTER_CONTEXT; *value = 0; return 0; }
@@ -203,15 +214,19 @@ int cuFuncGetParamInfo(Work *function, size_t index, size_t *offset, size_t *siz
     return index < 1 ? 0 : INVALID_VALUE;
 }
 #endif
+static Work call_of(Work *function, void ***values) {
+    USE_HERE(function->module, "module");
+    Work work = *function;
+    if (work.kind == HOLD) work.from = *values[0];
+    if (work.kind == COUNT) work.to = *values[0];
+    if (work.kind == COPY) work.from = *values[0], work.to = *values[1], work.size = (size_t)*values[2];
+    if (work.kind == COPY) REQUIRE(is_accessible(work.from, work.size, GPU) && is_accessible(work.to, work.size, GPU));
+    return work;
+}
 int cuLaunchKernel(Work *function, int x, int y, int z, int i, int j, int k, int shared, Object *stream, void ***values) {
     ENTER_CONTEXT;
     REQUIRE(x > 0 && y > 0 && z > 0 && i * j * k > 0);
-    USE_HERE(function->module, "module");
-    if (function->kind == HOLD) return enqueue(stream, (Work){HOLD, .from = *values[0]});
-    if (function->kind == COPY)
-        REQUIRE(is_accessible(*values[0], (size_t)*values[2], GPU) && is_accessible(*values[1], (size_t)*values[2], GPU));
-    if (function->kind == COPY) return enqueue(stream, (Work){COPY, *values[1], *values[0], (size_t)*values[2]});
-    return enqueue(stream, function->kind == COUNT ? (Work){COUNT, *values[0]} : *function);
+    return enqueue(stream, call_of(function, values));
 }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Work *function, int threads) {
     ENTER_CONTEXT;
@@ -256,106 +271,6 @@ int cuLaunchHostFunc(Object *stream, void *function, void *data) {
     return enqueue(stream, (Work){CALL, function, data});
 }
 
-// Graphs, whose work runs in the order in which it was captured.
-
-int cuStreamBeginCapture_v2(Object *stream) {
-    ENTER_CONTEXT;
-    USE(stream, "stream");
-    REQUIRE(!stream->link);
-    stream->link = make("graph");
-    return 0;
-}
-int cuStreamGetCaptureInfo_v2(Object *stream, int *active, void *id, Object **graph, size_t **nodes, size_t *count) {
-    ENTER_CONTEXT;
-    USE(stream->link, "graph");
-    *active = 1, *graph = stream->link, *nodes = &stream->link->count, *count = stream->link->count > 0;
-    return 0;
-}
-int cuStreamUpdateCaptureDependencies(Object *stream) { ENTER_CONTEXT; USE(stream->link, "graph"); return 0; }
-CREATE(cuGraphCreate, "graph")
-
-// A node is one entry of its graph's work. Its handle is not in the ledger, since the graph owns it.
-static int add_node(Object **node, Object *graph, Object **before, size_t count, Work work) {
-    USE(graph, "graph");
-    REQUIRE(!count == !before);
-    *(*node = malloc(sizeof **node)) = (Object){.kind = "node", .alive = 1, .link = graph, .size = graph->count};
-    append(graph, work);
-    return 0;
-}
-static Work copy_of(Object *graph) {
-    USE(graph, "graph");
-    size_t bytes = graph->count * sizeof(Work);
-    return (Work){GRAPH, .from = memcpy(malloc(bytes + 1), graph->work, bytes), .size = graph->count};
-}
-typedef struct { Work *function; unsigned blocks[3], threads[3], shared; void ***values, *extra; } KernelNode;
-static Work launch_of(KernelNode *kernel) {
-    REQUIRE(kernel->blocks[0] && kernel->threads[0] && kernel->values && !kernel->extra);
-    USE_HERE(kernel->function->module, "module");
-    return *kernel->function;
-}
-int cuGraphAddChildGraphNode(Object **node, Object *graph, Object **before, size_t count, Object *child) {
-    ENTER_CONTEXT;
-    return add_node(node, graph, before, count, copy_of(child));
-}
-int cuGraphAddKernelNode_v2(Object **node, Object *graph, Object **before, size_t count, KernelNode *kernel) {
-    ENTER_CONTEXT;
-    return add_node(node, graph, before, count, launch_of(kernel));
-}
-#if VERSION >= 12030
-// A programmatic edge joins two kernels, and leaves by one of the first's two ports for that.
-int cuGraphAddDependencies_v2(Object *graph, Object **from, Object **to, unsigned char (*edges)[8], size_t count) {
-    ENTER_CONTEXT;
-    USE(graph, "graph");
-    for (size_t i = 0; i < count; i++) {
-        REQUIRE(from[i]->link == graph && to[i]->link == graph && from[i]->size < to[i]->size);
-        REQUIRE(graph->work[from[i]->size].kind != GRAPH && graph->work[to[i]->size].kind != GRAPH);
-        REQUIRE(capability(GPU) >= 90 && edges[i][0] - 1u < 2 && !memcmp(edges[i] + 1, "\0\1\0\0\0\0", 7));
-    }
-    return 0;
-}
-#endif
-// The node's graph must still be alive, and a child must keep its number of nodes.
-static int set_node(Object *executable, Object *node, Work work) {
-    USE(executable, "executable");
-    USE(node->link, "graph");
-    Work *old = &executable->work[node->size];
-    REQUIRE(executable->link == node->link && (old->kind == GRAPH) == (work.kind == GRAPH));
-    if (old->size != work.size) return INVALID_VALUE;
-    *old = work;
-    return 0;
-}
-int cuGraphExecKernelNodeSetParams_v2(Object *executable, Object *node, KernelNode *kernel) {
-    ENTER_CONTEXT;
-    return set_node(executable, node, launch_of(kernel));
-}
-int cuGraphExecChildGraphNodeSetParams(Object *executable, Object *node, Object *child) {
-    ENTER_CONTEXT;
-    return set_node(executable, node, copy_of(child));
-}
-// A capture ends even if this fails.
-int cuStreamEndCapture(Object *stream, Object **graph) {
-    int status __attribute__((cleanup(leave))) = enter(__func__);
-    USE(stream->link, "graph");
-    stream->link->alive = !status;
-    *graph = status ? 0 : stream->link;
-    stream->link = 0;
-    return status;
-}
-int cuGraphInstantiateWithFlags(Object **executable, Object *graph) {
-    ENTER_CONTEXT;
-    USE(graph, "graph");
-    (*executable = make("executable"))->link = graph;
-    (*executable)->work = copy_of(graph).from, (*executable)->count = graph->count;
-    return 0;
-}
-int cuGraphLaunch(Object *executable, Object *stream) {
-    ENTER_CONTEXT;
-    USE_HERE(executable, "executable");
-    // Later patches must not change this launch.
-    return enqueue(stream, copy_of(&(Object){"graph", .alive = 1, .work = executable->work, .count = executable->count}));
-}
-DESTROY(cuGraphExecDestroy, "executable")
-DESTROY(cuGraphDestroy, "graph")
-
+#include "graphs.h"
 #include "interop.h"
 #include "libraries.h"

@@ -60,7 +60,7 @@ int ncclAllReduce(void *from, void *to, size_t len, int kind, int reduction, Obj
     int is_registered = stream->link && (!setting || atoi(setting));
     Object *first = memory_at(from);
     int spans = !strcmp(first->kind, "mapping") && (char *)from + 4 * len > first->address + first->size;
-    REQUIRE(NCCL_VERSION >= 22900 || !is_registered || !spans || mock_alive("communicator") == 1);
+    REQUIRE(NCCL_VERSION >= 22800 || !is_registered || !spans || mock_alive("communicator") == 1);
     return begin(communicator, stream);
 }
 // Takes no lock while a kernel runs, since whoever waits for that kernel holds it.
@@ -72,11 +72,13 @@ int ncclCommGetAsyncError(Object *communicator, int *state) {
     return enqueue(launching, (Work){CALL, collective_kernel});
 }
 
-// As in NCCL, this waits until the graphs are gone.
+// As in NCCL, this waits until the graphs that hold a collective are gone.
 static int end(Object *communicator, const char *function) {
     for (;; usleep(100)) {
         int status __attribute__((cleanup(leave))) = enter("Query"), graphs = 0;
-        for (Object *it = objects; it; it = it->next) graphs += it->alive && !strcmp(it->kind, "executable");
+        for (Object *it = objects; it; it = it->next)
+            for (size_t at = 0; it->alive && !strcmp(it->kind, "executable") && at < it->count; at++)
+                graphs += it->work[at].to == collective_kernel;
         if (!graphs) break;
     }
     int status __attribute__((cleanup(leave))) = enter(function);

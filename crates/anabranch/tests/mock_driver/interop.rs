@@ -128,17 +128,17 @@ fn capture_with_a_rank_in_the_same_process(version: &str, registers: &str, is_sa
 
 #[test]
 fn a_capture_that_nccl_would_register_wrongly_is_refused() {
-    capture_with_a_rank_in_the_same_process("22809", "1", false);
+    capture_with_a_rank_in_the_same_process("22707", "1", false);
 }
 
 #[test]
 fn that_capture_works_without_registration() {
-    capture_with_a_rank_in_the_same_process("22809", "0", true);
+    capture_with_a_rank_in_the_same_process("22707", "0", true);
 }
 
 #[test]
-fn that_capture_works_from_nccl_2_29() {
-    capture_with_a_rank_in_the_same_process("22902", "1", true);
+fn that_capture_works_from_nccl_2_28() {
+    capture_with_a_rank_in_the_same_process("22802", "1", true);
 }
 
 /// The stand-in aborts the process if a stream is used after it has been destroyed.

@@ -47,6 +47,23 @@ int cublasLtMatmulAlgoGetHeuristic(
     *suggestions = (Suggestion){.workspace = WORKSPACE}, *found = 1;
     return 0;
 }
+// As in the real libraries, a routine's first use registers the destructor of something that it needs.
+static _Atomic int has_exited;
+static long routines_run;
+static void destroy_statics(void) { has_exited = 1, usleep(50000); }
+long mock_routines_run(void) { return routines_run; }
+
+// A library forks to streams of its own, which it makes in the context that is current. `kernel` tells it from others.
+static int run_routine(Object *stream, Work work, void *kernel) {
+    REQUIRE(!has_exited && stream->is_green == (current >= contexts + GREEN));
+#ifdef NO_LIBRARIES_IN_GREEN
+    if (stream->is_green) return NOT_SUPPORTED;
+#endif
+    if (!routines_run++) atexit(destroy_statics);
+    work.function = kernel;
+    return enqueue(stream, work);
+}
+
 int cublasLtMatmul(
     Object *handle, Object *product, void *alpha, void *a, Object *a_layout, void *b, Object *b_layout, void *beta,
     void *c, Object *c_layout, void *d, Object *d_layout, void *algorithm, char *workspace, size_t size, Object *stream
@@ -57,7 +74,7 @@ int cublasLtMatmul(
     USE(d_layout, "cublasLtMatrixLayout");
     REQUIRE(VERSION >= 12010 || (d_layout->size <= 65535 * 32 && a_layout->size <= 65535 * 32));
     REQUIRE(workspace && size == WORKSPACE);
-    return enqueue(stream, (Work){COPY, workspace, workspace + size / 2, size / 2});
+    return run_routine(stream, (Work){COPY, workspace, workspace + size / 2, size / 2}, product);
 }
 
 #ifndef CUDNN_VERSION
@@ -102,5 +119,7 @@ int cudnnBackendExecute(Object *handle, Object *plan, Object *operands) {
     USE(plan, "descriptor");
     USE(operands, "descriptor");
     REQUIRE(operands->access == plan->access);
-    return enqueue(handle->link, harmless);
+    USE(handle->link, "stream");
+    REQUIRE(handle->is_green == handle->link->is_green);
+    return run_routine(handle->link, harmless, plan);
 }

@@ -17,6 +17,7 @@ mod launches;
 mod loading;
 mod memory;
 mod mock;
+mod neighbours;
 mod peers;
 mod plans;
 mod sequences;

@@ -102,8 +102,13 @@ pub fn alive(kind: &CStr) -> c_long {
 
 /// How often any thread has asked whether work has finished.
 pub fn queries() -> c_long {
-    // SAFETY: this is the function's type.
-    unsafe { MOCK.get::<extern "C" fn() -> c_long>(b"mock_queries").unwrap()() }
+    count("mock_queries")
+}
+
+/// The result of one of the stand-in's own functions that gives a number.
+pub fn count(function: &str) -> c_long {
+    // SAFETY: this is the type of each such function.
+    unsafe { MOCK.get::<extern "C" fn() -> c_long>(function.as_bytes()).unwrap()() }
 }
 
 fn text(function: &[u8]) -> String {

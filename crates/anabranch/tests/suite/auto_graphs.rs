@@ -16,7 +16,11 @@ use crate::common::{
 
 /// Calls `pass` with 0, 1 and so on, until `wanted` of the passes have had operations replayed.
 #[track_caller]
-fn until_replayed(device: &Device, wanted: usize, mut pass: impl FnMut(i32) -> Result<()>) -> i32 {
+pub fn until_replayed(
+    device: &Device,
+    wanted: usize,
+    mut pass: impl FnMut(i32) -> Result<()>,
+) -> i32 {
     let (mut count, deadline) = (0, Instant::now() + Duration::from_secs(60));
     for number in 0.. {
         let before = device.counters().replayed;
@@ -31,11 +35,11 @@ fn until_replayed(device: &Device, wanted: usize, mut pass: impl FnMut(i32) -> R
 }
 
 /// Adds 1 to `x` so many times.
-fn count(stream: &Stream, x: &mut Array<i32>, times: usize) -> Result<()> {
+pub fn count(stream: &Stream, x: &mut Array<i32>, times: usize) -> Result<()> {
     (0..times).try_for_each(|_| stream.add_scalar(x, 1))
 }
 
-fn held(device: &Device) -> u64 {
+pub fn held(device: &Device) -> u64 {
     let Counters { operations, eager, replayed, .. } = device.counters();
     operations.saturating_sub(eager + replayed)
 }

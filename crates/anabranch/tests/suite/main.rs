@@ -54,3 +54,4 @@ mod streams;
 #[cfg(feature = "tensorflow")]
 mod tensorflow;
 mod threads;
+mod unseen;

@@ -28,7 +28,7 @@ impl Stream {
     /// # Safety
     /// `body` and the work that it enqueues use the pointers only within the operands, and write only
     /// to those given by `&mut`. All that work goes to [`Foreign::stream`] or joins it before `body`
-    /// ends. Nothing from [`Foreign`] is destroyed or used afterwards. In a capture, whatever else the
+    /// ends. Nothing from [`Foreign`] is destroyed, and only the stream's handle is used afterwards. In a capture, whatever else the
     /// work uses must outlive the graph's replays.
     #[track_caller]
     pub unsafe fn foreign<'a, O: Operands<'a>, R>(
@@ -40,6 +40,7 @@ impl Stream {
         let call = Call::new("foreign");
         let mut accesses = Accesses::default();
         let saved = operands.bind(&mut accesses);
+        accesses.0.iter().for_each(|access| access.buffer.expose());
         let (body, result) = (Cell::new(Some(body)), Cell::new(None));
         let run = |way: Way, at: &[usize]| {
             let body =

@@ -39,9 +39,12 @@ impl<'a> Foreign<'a> {
 
 impl Foreign<'_> {
     /// The `CUstream` to enqueue on. Other streams may be used if they fork from it and join it.
+    ///
+    /// Other code may keep the handle while the [`Stream`] lives, so that stream has no automatic graphs from now
+    /// on. In a capture the handle is that of a private stream, which serves for this call alone.
     #[track_caller]
     pub fn stream(&self) -> Result<*mut c_void> {
-        Call::run("Foreign::stream", |_| self.queue()?.raw_stream())
+        Call::run("Foreign::stream", |_| self.lent_queue()?.raw_stream())
     }
 
     /// Device memory, aligned to 256 bytes, for the work of this operation alone. Its contents are
@@ -62,7 +65,7 @@ impl Foreign<'_> {
             if let Some(handle) = self.cublas.get() {
                 return Ok(handle);
             }
-            let queue = self.queue()?;
+            let queue = self.lent_queue()?;
             let make = || self.allocate(call, queue.cublas_workspace_bytes()?);
             let workspace = self.stream.core.shared_workspace(make)?;
             // SAFETY: this operation writes the workspace, and the handle is lent for no longer.
@@ -81,7 +84,7 @@ impl Foreign<'_> {
     /// A `cudnnHandle_t` on the stream, where it must stay.
     #[track_caller]
     pub fn cudnn(&self) -> Result<*mut c_void> {
-        Call::run("Foreign::cudnn", |_| self.queue()?.raw_cudnn())
+        Call::run("Foreign::cudnn", |_| self.lent_queue()?.raw_cudnn())
     }
 
     /// A `cudnnOpTensorDescriptor_t` that adds in `f32` and does not propagate NaN.
@@ -92,8 +95,17 @@ impl Foreign<'_> {
     }
 
     fn queue(&self) -> Outcome<&Queue> {
+        self.submission().map(Submission::queue)
+    }
+
+    /// The queue, for a handle that gives its stream away.
+    fn lent_queue(&self) -> Outcome<&Queue> {
+        self.submission().map(Submission::lend_queue)
+    }
+
+    fn submission(&self) -> Outcome<&Submission<'_>> {
         match self.way {
-            Way::Enqueues(submission) => Ok(submission.queue()),
+            Way::Enqueues(submission) => Ok(submission),
             Way::OnHost { .. } => Err(unsupported("this needs a CUDA device")),
         }
     }

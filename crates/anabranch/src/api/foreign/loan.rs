@@ -96,6 +96,7 @@ impl Claim {
         let (buffer, range) = (access.buffer, access.range.clone());
         let mode = if access.is_write() { Mode::Borrower } else { Mode::Read };
         buffer.start_loan(access.is_write())?;
+        buffer.expose();
         let first = [access.clone().with_mode(mode)];
         let started = stream.core.submit_ordering(call, Operation::Nothing, &first);
         started.inspect_err(|_| buffer.end_loan())?;

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::Stream;
 use crate::api::device::Device;
+use crate::backend::ProgramsGate;
 use crate::base::error::{Call, Outcome, Result};
 use crate::runtime::GateCore;
 
@@ -12,6 +13,7 @@ use crate::runtime::GateCore;
 pub struct Gate {
     pub(crate) core: GateCore,
     device: Device,
+    _held: Option<ProgramsGate>,
 }
 
 impl Gate {
@@ -20,7 +22,7 @@ impl Gate {
 
     /// A closed gate, which no stream waits for yet.
     pub(crate) fn closed(call: Call, device: &Device) -> Outcome<Self> {
-        Ok(Self { core: GateCore::new(call, &device.core)?, device: device.clone() })
+        Ok(Self { core: GateCore::new(call, &device.core)?, device: device.clone(), _held: None })
     }
 }
 
@@ -50,7 +52,8 @@ impl Stream {
     pub fn stall(&self) -> Result<Gate> {
         Call::run("stall", |call| {
             self.core.refuse_in_capture()?;
-            let gate = Gate::closed(call, self.device())?;
+            let mut gate = Gate::closed(call, self.device())?;
+            gate._held = Some(ProgramsGate::new());
             self.core.submit_ordering(
                 call,
                 gate.core.wait_operation(),

@@ -19,7 +19,8 @@ const BIAS_GRADIENT_PARTS: usize = 256;
 /// The lists are indexed by element size as a power of two, by `NumberKind` or by `FloatKind`.
 pub(crate) struct Builtins<Function> {
     copy: Function,
-    wait_for_flag: Function,
+    pub(super) wait_for_flag: Function,
+    pub(super) ballast: Function,
     fill: Vec<Function>,
     fill_piece: Function,
     sequence: Vec<Function>,
@@ -44,6 +45,7 @@ impl<Function> Builtins<Function> {
         Ok(Self {
             copy: load("copy")?,
             wait_for_flag: load("wait_for_flag")?,
+            ballast: load("ballast")?,
             fill: family("fill", "u8 u16 u32 u64")?,
             fill_piece: load("fill_piece")?,
             sequence: family("sequence", numbers)?,

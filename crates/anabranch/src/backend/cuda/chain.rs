@@ -1,50 +1,60 @@
-//! A linear CUDA graph whose nodes can be patched.
+//! A linear CUDA graph whose nodes can be patched with new arguments for the same kernels.
 //!
-//! A user's launch is a kernel node, which the driver patches in 0.3 µs. Any other step is captured as
-//! a child graph, which runs as fast. Patching that takes another capture, which still costs less than
-//! enqueuing the step would. A kernel that starts early follows another by a programmatic edge.
+//! Launches, built-ins and copies are kernel nodes, which the driver patches in 0.3 µs. A library call is
+//! recorded as a child graph, which runs as fast, but patching that takes another recording. A kernel that
+//! starts early follows another by a programmatic edge.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
 use smallvec::SmallVec;
 
+use super::recorder::{Identities, Place};
 use super::sys::Handle;
 use super::sys::driver::*;
-use super::{Gpu, Graph, Queue, Template};
-use crate::backend::cuda::Launcher;
+use super::{Builtins, Context, Function, Gpu, Graph, Launcher, Queue, Template};
+use crate::backend::library::PlanArguments;
 use crate::backend::{Launch, Operation, Step};
 use crate::base::error::{Outcome, unsupported};
+use crate::base::grid::Grid;
 
 pub(crate) struct Chain {
     graph: Graph,
-    /// The node of each step.
-    nodes: Vec<Handle>,
+    /// The nodes of each step, with what they run.
+    nodes: Vec<SmallVec<[(Handle, Code); 1]>>,
     /// The nodes belong to this.
     _template: Template,
-    /// The template goes on naming the kernels of these, whatever is patched.
-    originals: Vec<Operation>,
 }
 
-/// What a step's node is made from.
+/// What a node runs, which no patch changes.
+#[derive(PartialEq)]
+enum Code {
+    Kernel(Handle),
+    Child(Box<Identities>),
+}
+
+/// What a node is made from.
+#[derive(Clone, Copy)]
 enum Content<'a> {
     Kernel(&'a KernelNodeParameters),
     Child(Handle),
 }
 
 impl Chain {
+    /// The steps' operations must outlive the chain, or be replaced by ones with the same code.
     pub fn new(gpu: &Gpu, steps: &[Step]) -> Outcome<Self> {
         let (driver, template) = (gpu.context().enter()?, Template::empty(gpu.context())?);
-        let (graph, mut nodes) = (template.raw(), Vec::<Handle>::with_capacity(steps.len()));
-        for (index, step) in steps.iter().enumerate() {
-            let follows_kernel =
-                index > 0 && matches!(steps[index - 1].operation, Operation::Launch(_));
-            let is_early = follows_kernel && starts_early(&step.operation);
-            let last = nodes.last().filter(|_| !is_early);
-            let (before, count) = last.map_or((null(), 0), |last| (&raw const *last, 1));
-            let node = with_content(gpu, step, |content| {
+        let (graph, mut nodes) = (template.raw(), Vec::with_capacity(steps.len()));
+        let (mut last, mut follows_kernel) = (None::<Handle>, false);
+        for step in steps {
+            let mut own = SmallVec::new();
+            for_each_node(gpu, step, |code, content| {
+                let early = last.filter(|_| follows_kernel && step.operation.starts_early());
+                let plain = last.as_ref().filter(|_| early.is_none());
+                let (before, count) = plain.map_or((null(), 0), |last| (&raw const *last, 1));
                 // SAFETY: the graph is this thread's alone, and the calls copy the content and store one handle.
-                Ok(Handle::new(|node| unsafe {
+                let node = Handle::new(|node| unsafe {
                     match content {
                         Content::Kernel(kernel) => {
                             driver.cuGraphAddKernelNode_v2(node, graph, before, count, kernel)
@@ -53,32 +63,33 @@ impl Chain {
                             driver.cuGraphAddChildGraphNode(node, graph, before, count, child)
                         }
                     }
-                })?)
+                })?;
+                if let Some(before) = early {
+                    let edge = Edge {
+                        from_port: CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+                        kind: CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+                        ..Edge::default()
+                    };
+                    // SAFETY: both nodes are kernels of this graph. Whoever loaded the second promised that it waits.
+                    unsafe { driver.cuGraphAddDependencies_v2(graph, &before, &node, &edge, 1)? };
+                }
+                (last, follows_kernel) = (Some(node), matches!(code, Code::Kernel(_)));
+                own.push((node, code));
+                Ok(())
             })?;
-            if is_early {
-                let edge = Edge {
-                    from_port: CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
-                    kind: CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
-                    ..Edge::default()
-                };
-                // SAFETY: both nodes are kernels of this graph. Whoever loaded the second promised that it waits.
-                unsafe {
-                    driver.cuGraphAddDependencies_v2(graph, &nodes[index - 1], &node, &edge, 1)?
-                };
-            }
-            nodes.push(node);
+            nodes.push(own);
         }
-        let originals = steps.iter().map(|step| step.operation.clone()).collect();
-        Ok(Self { graph: template.instantiate()?, nodes, _template: template, originals })
+        gpu.room.give_up_one();
+        Ok(Self { graph: template.instantiate()?, nodes, _template: template })
     }
 
-    /// Replaces step `index`. The driver refuses if the new one makes other kinds of nodes.
+    /// Gives step `index` the arguments of `step`. Fails if that runs other kernels.
     pub fn patch(&mut self, gpu: &Gpu, index: usize, step: &Step) -> Outcome {
-        if starts_early(&step.operation) != starts_early(&self.originals[index]) {
-            return Err(unsupported("a patch cannot change an edge"));
-        }
-        let (driver, graph, node) = (gpu.context().enter()?, self.graph.raw(), self.nodes[index]);
-        with_content(gpu, step, |content| {
+        let (driver, graph) = (gpu.context().enter()?, self.graph.raw());
+        let other_kernels = || unsupported("a patch cannot change kernels");
+        let mut nodes = self.nodes[index].iter();
+        for_each_node(gpu, step, |code, content| {
+            let &(node, _) = nodes.next().filter(|old| old.1 == code).ok_or_else(other_kernels)?;
             // SAFETY: the graph is borrowed mutably, the node is one of its own, and the calls copy the content.
             Ok(unsafe {
                 match content {
@@ -90,7 +101,8 @@ impl Chain {
                     }
                 }
             }?)
-        })
+        })?;
+        nodes.next().map_or(Ok(()), |_| Err(other_kernels()))
     }
 
     /// # Safety
@@ -101,33 +113,60 @@ impl Chain {
     }
 }
 
-fn starts_early(operation: &Operation) -> bool {
-    matches!(operation, Operation::Launch(launch) if launch.function.1.starts_early)
+/// Calls `body` for each node that `step` makes, in their order.
+fn for_each_node(gpu: &Gpu, step: &Step, body: impl FnMut(Code, Content) -> Outcome) -> Outcome {
+    let (nodes, at) = (Nodes { context: gpu.context(), body: RefCell::new(body) }, &step.addresses);
+    // SAFETY: nothing runs yet, and whoever replays the chain vouches for its work.
+    unsafe {
+        match step.operation {
+            Operation::Launch(Launch { ref function, ref grid, ref arguments }) => {
+                let pointers: SmallVec<[*const c_void; 16]> =
+                    arguments.pointers(at).map(<*const u8>::cast).collect();
+                nodes.launch(function.0.cuda()?, grid, &pointers)
+            }
+            Operation::Builtin(ref work) => nodes.builtin(work, at),
+            // The driver's copy nodes must not outlive their allocations, and a chain may.
+            Operation::Copy { bytes, .. } => nodes.copy_by_kernel(at[0], at[1], bytes),
+            Operation::Library { ref plan, alpha, beta } => {
+                let arguments = PlanArguments::new(&plan.request().problem, at, alpha, beta);
+                let plan = plan.0.cuda()?;
+                let (child, identities) = gpu
+                    .context()
+                    .record_and_identify(Place::ForChain, |queue| {
+                        plan.execute(queue.0.cuda()?, &arguments)
+                    })
+                    .inspect_err(|cause| plan.note_failure_to_record(cause))?;
+                nodes.body.borrow_mut()(Code::Child(identities.into()), Content::Child(child.raw()))
+            }
+            _ => Err(unsupported("a chain cannot hold this operation")),
+        }
+    }
 }
 
-fn with_content<R>(gpu: &Gpu, step: &Step, body: impl FnOnce(Content) -> Outcome<R>) -> Outcome<R> {
-    let Operation::Launch(Launch { function, grid, arguments }) = &step.operation else {
-        let child = gpu.with_private_queue(|queue| {
-            let (queue, at) = (queue.0.cuda()?, &step.addresses);
-            // SAFETY: nothing runs yet, and whoever replays the chain vouches for its work.
-            queue.capture(|| unsafe {
-                match step.operation {
-                    // The driver's copy nodes must not outlive their allocations, and a chain may.
-                    Operation::Copy { bytes, .. } => queue.copy_by_kernel(at[0], at[1], bytes),
-                    _ => queue.enqueue(&step.operation, at).map(drop),
-                }
-            })
-        })?;
-        return body(Content::Child(child.raw()));
-    };
-    let pointers: SmallVec<[*const c_void; 16]> =
-        arguments.pointers(&step.addresses).map(<*const u8>::cast).collect();
-    body(Content::Kernel(&KernelNodeParameters {
-        function: function.0.cuda()?.raw,
-        blocks: grid.blocks().map(|count| count as u32),
-        threads: grid.threads().map(|count| count as u32),
-        shared_bytes: grid.shared_bytes() as u32,
-        parameters: pointers.as_ptr(),
-        unused: [null_mut(); 3],
-    }))
+/// Turns each launch into a node, and runs nothing.
+struct Nodes<'a, F> {
+    context: &'a Context,
+    body: RefCell<F>,
+}
+
+impl<F: FnMut(Code, Content) -> Outcome> Launcher for Nodes<'_, F> {
+    type Function = Function;
+
+    fn kernels(&self) -> Outcome<&Builtins<Function>> {
+        self.context.builtins()
+    }
+
+    fn multiprocessors(&self) -> usize {
+        self.context.properties.multiprocessors
+    }
+
+    unsafe fn launch(
+        &self,
+        function: &Function,
+        grid: &Grid,
+        parameters: &[*const c_void],
+    ) -> Outcome {
+        let kernel = KernelNodeParameters::new(function.raw, grid, parameters);
+        self.body.borrow_mut()(Code::Kernel(function.raw), Content::Kernel(&kernel))
+    }
 }

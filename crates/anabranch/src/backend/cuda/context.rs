@@ -1,6 +1,5 @@
 //! A GPU's primary context, and all that one device has made in it.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -17,6 +16,7 @@ use super::module::Modules;
 use super::pages::Holdings;
 use super::peers::Peers;
 use super::plan::PlainKernels;
+use super::primary::Primary;
 use super::sys::driver::*;
 use super::sys::{Handle, text};
 use crate::backend::Kept;
@@ -82,6 +82,7 @@ pub(crate) fn properties(ordinal: usize, config: &Config) -> Outcome<Properties>
 pub(crate) struct Context {
     driver: &'static Driver,
     pub(super) raw: Handle,
+    pub(super) primary: &'static Primary,
     process: Process,
     pub properties: Properties,
     pub without: Without,
@@ -100,8 +101,6 @@ pub(crate) struct Context {
 
 impl Context {
     pub(super) fn open(ordinal: usize, config: &Config) -> Outcome<Arc<Self>> {
-        // Never released: the last release resets the context, under any library that shares it.
-        static RETAINED: Mutex<BTreeMap<c_int, Handle>> = Mutex::new(BTreeMap::new());
         let driver = libraries::driver(&config.library_path)?;
         let mut properties = properties(ordinal, config)?;
         let (major, minor) = properties.capability;
@@ -113,18 +112,10 @@ impl Context {
         }
         let target = Target::gpu(driver, properties.capability);
         let driver: &Driver = driver;
-        let mut retained = RETAINED.lock();
-        let raw = match retained.get(&properties.device) {
-            Some(&raw) => raw,
-            // SAFETY: the call stores one handle.
-            None => Handle::new(|raw| unsafe {
-                driver.cuDevicePrimaryCtxRetain(raw, properties.device)
-            })?,
-        };
-        retained.insert(properties.device, raw);
-        drop(retained);
+        let primary = Primary::of(driver, properties.device)?;
+        let raw = primary.home.raw;
         properties.can_map &= config.may_reserve_addresses()
-            && has_ample_addresses(&Entered::new(driver, raw)?, properties.memory);
+            && has_ample_addresses(&Entered::relaxed(driver, raw)?, properties.memory);
         let mut without = config.without;
         without.bf16 |= properties.capability < (8, 0);
         let context = Self {
@@ -133,6 +124,7 @@ impl Context {
             peers: Peers::default(),
             driver,
             raw,
+            primary,
             process: Process::current(),
             holdings: Holdings::new(driver, &properties),
             properties,
@@ -151,8 +143,15 @@ impl Context {
     }
 
     /// Makes the context current on this thread, until the result is dropped.
-    #[inline(always)]
+    #[inline]
     pub fn enter(&self) -> Outcome<Entered> {
+        self.process.check()?;
+        Entered::relaxed(self.driver, self.raw)
+    }
+
+    /// Like [`enter`](Self::enter), for a call that only enqueues, which no capture forbids.
+    #[inline(always)]
+    pub(super) fn enter_to_enqueue(&self) -> Outcome<Entered> {
         self.process.check()?;
         Entered::new(self.driver, self.raw)
     }
@@ -216,13 +215,26 @@ impl Drop for Context {
 pub(crate) struct Entered {
     driver: &'static Driver,
     previous: Handle,
+    /// The thread's own mode of capture, if that has been changed.
+    mode: Option<c_int>,
     _thread: PhantomData<*const ()>,
 }
 
 impl Entered {
-    /// `context` is a primary one.
+    /// While other code captures in global mode, the driver refuses to query, wait, allocate or free on
+    /// any thread whose mode is not relaxed, and spoils that capture.
+    #[inline]
+    pub(super) fn relaxed(driver: &'static Driver, context: Handle) -> Outcome<Self> {
+        let (mut entered, mut mode) = (Self::new(driver, context)?, CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the call exchanges one value.
+        unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode)? };
+        entered.mode = Some(mode).filter(|&mode| mode != CU_STREAM_CAPTURE_MODE_RELAXED);
+        Ok(entered)
+    }
+
+    /// `context` is a primary one, or one is current.
     #[inline(always)]
-    fn new(driver: &'static Driver, context: Handle) -> Outcome<Self> {
+    pub(super) fn new(driver: &'static Driver, context: Handle) -> Outcome<Self> {
         // SAFETY: the calls store one handle, and install a context that is never released.
         unsafe {
             let mut previous = Handle::new(|current| driver.cuCtxGetCurrent(current))?;
@@ -231,7 +243,7 @@ impl Entered {
             } else {
                 driver.cuCtxSetCurrent(context)?;
             }
-            Ok(Self { driver, previous, _thread: PhantomData })
+            Ok(Self { driver, previous, mode: None, _thread: PhantomData })
         }
     }
 }
@@ -248,6 +260,10 @@ impl Deref for Entered {
 impl Drop for Entered {
     #[inline]
     fn drop(&mut self) {
+        if let Some(mode) = &mut self.mode {
+            // SAFETY: the call exchanges one value.
+            let _ = unsafe { self.driver.cuThreadExchangeStreamCaptureMode(mode) };
+        }
         if self.previous != Handle::NULL {
             // SAFETY: that context was current on this thread a moment ago.
             let _ = unsafe { self.driver.cuCtxSetCurrent(self.previous) };

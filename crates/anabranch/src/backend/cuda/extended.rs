@@ -9,7 +9,7 @@ use crate::backend::{Launch, MAP_BYTES, Manner, Tiling};
 use crate::base::error::{Outcome, unsupported};
 use crate::base::grid::Grid;
 
-const HOPPER: (u32, u32) = (9, 0);
+pub(super) const HOPPER: (u32, u32) = (9, 0);
 /// A larger cluster needs a permission.
 const PORTABLE_CLUSTER: usize = 8;
 

@@ -1,4 +1,4 @@
-//! CUDA graphs, made by capturing a private queue.
+//! CUDA graphs, made by recording their operations.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 use super::sys::Handle;
 use super::sys::driver::*;
 use super::width::Chains;
-use super::{Context, Queue};
-use crate::backend::{Kept, Node};
-use crate::base::error::Outcome;
+use super::{Context, Place, Queue};
+use crate::backend::{Kept, Node, Operation};
+use crate::base::error::{ErrorKind, Outcome};
 
 type Nodes = SmallVec<[Handle; 2]>;
 
@@ -31,10 +31,27 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
-    /// Nothing else may use `queue` meanwhile.
-    pub fn build(queue: &Queue, nodes: &[Node]) -> Outcome<Self> {
+    pub fn build(context: &Arc<Context>, nodes: &[Node]) -> Outcome<Self> {
+        // NCCL makes the primary context current, and forks to streams that it makes there.
+        if nodes.iter().any(|node| matches!(node.operation, Operation::Collective { .. })) {
+            return Self::record(context, Place::Primary, nodes);
+        }
+        let place = context.place_for_capture();
+        Self::record(context, place, nodes).or_else(|cause| match *cause {
+            ErrorKind::Driver { .. }
+                if place == Place::Green && !context.may_lack_memory(&cause) =>
+            {
+                log::debug!("a graph is recorded in the primary context: {cause}");
+                Self::record(context, Place::Primary, nodes)
+            }
+            _ => Err(cause),
+        })
+    }
+
+    fn record(context: &Arc<Context>, place: Place, nodes: &[Node]) -> Outcome<Self> {
         let mut kept = Vec::new();
-        let template = queue.capture(|| {
+        let template = context.record(place, |queue| {
+            let queue = queue.0.cuda()?;
             // An operation may make several of the driver's nodes, or none. These are its last ones.
             let mut ends: Vec<Nodes> = Vec::with_capacity(nodes.len());
             let (mut chains, mut has_successor) = (Chains::default(), vec![false; nodes.len()]);
@@ -71,7 +88,12 @@ impl Template {
         let driver = context.enter()?;
         // SAFETY: the call stores one handle.
         let raw = Handle::new(|graph| unsafe { driver.cuGraphCreate(graph, 0) })?;
-        Ok(Self { context: context.clone(), raw: Mutex::new(raw) })
+        Ok(Self::own(context, raw))
+    }
+
+    /// Takes over a graph that nothing else has.
+    pub(super) fn own(context: &Arc<Context>, raw: Handle) -> Self {
+        Self { context: context.clone(), raw: Mutex::new(raw) }
     }
 
     /// For a caller that shares the template with no other thread.
@@ -93,20 +115,6 @@ impl Template {
 }
 
 impl Queue {
-    /// Turns what `enqueue` puts on this queue into a graph, instead of running it. Nothing else
-    /// may use the queue meanwhile, and `enqueue` must not panic.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Outcome) -> Outcome<Template> {
-        let driver = self.context.enter()?;
-        // SAFETY: the stream is alive. The other modes would forbid allocation, one on every thread.
-        unsafe { driver.cuStreamBeginCapture_v2(self.raw, CU_STREAM_CAPTURE_MODE_RELAXED)? };
-        let enqueued = enqueue();
-        // SAFETY: the stream is capturing, and the call stores one handle.
-        let raw = Handle::new(|graph| unsafe { driver.cuStreamEndCapture(self.raw, graph) });
-        let template =
-            raw.map(|raw| Template { context: self.context.clone(), raw: Mutex::new(raw) });
-        enqueued.and_then(|()| Ok(template?))
-    }
-
     /// The graph being captured, and the nodes that the next work would follow.
     fn frontier(&self) -> Outcome<(Handle, Nodes)> {
         let driver = self.context.enter()?;
@@ -156,8 +164,10 @@ impl Queue {
     /// The queue contract, for all the graph's work. If it must, the graph outlives that work.
     pub unsafe fn replay(&self, graph: &Graph) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { self.context.enter()?.cuGraphLaunch(*graph.executable.lock(), self.raw) }
-            .map_err(Into::into)
+        unsafe {
+            self.context.enter_to_enqueue()?.cuGraphLaunch(*graph.executable.lock(), self.raw)
+        }
+        .map_err(Into::into)
     }
 }
 

@@ -5,10 +5,12 @@ use std::ptr::with_exposed_provenance_mut;
 
 use super::Queue;
 use super::libraries::{self, Loaded};
+use super::primary::Home;
 use super::sys::blas::Cublas;
 use super::sys::cublas::CublasLt;
 use super::sys::cudnn::{CUDNN_DATA_FLOAT, CUDNN_NOT_PROPAGATE_NAN, CUDNN_OP_TENSOR_ADD, Cudnn};
 use super::sys::{Handle, Status};
+use crate::backend::flag::wait_for_gates;
 use crate::base::error::Outcome;
 
 /// An object of a library, destroyed on drop.
@@ -37,37 +39,87 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// Each is made on first use. The queue's context must be current.
+/// Each is taken on first use.
 #[derive(Default)]
 pub(super) struct Handles {
     sum: Option<Owned<Cudnn>>,
-    cublas_lt: Option<Owned<CublasLt>>,
+    cublas_lt: Option<&'static Owned<CublasLt>>,
     cublas: Option<Owned<Cublas>>,
     cudnn: Option<Owned<Cudnn>>,
 }
 
+/// The handles of queues that have gone. None is ever [destroyed](super::primary).
+#[derive(Default)]
+pub(super) struct Spare {
+    cublas: Vec<Owned<Cublas>>,
+    cudnn: Vec<Owned<Cudnn>>,
+}
+
 impl Handles {
     pub fn cublas_lt(&mut self, queue: &Queue) -> Outcome<&Owned<CublasLt>> {
-        made_once(&mut self.cublas_lt, || {
-            let library = libraries::cublas_lt(&queue.context.library_path, queue.context.target)?;
+        let context = &*queue.context;
+        let make = || {
+            let library = libraries::cublas_lt(&context.library_path, context.target)?;
+            let _current = wait_for_gates().and_then(|()| context.enter())?;
             // SAFETY: the functions are a pair.
-            unsafe {
-                Owned::new(library, |raw| library.cublasLtCreate(raw), CublasLt::cublasLtDestroy)
-            }
-        })
+            let handle = unsafe {
+                Owned::new(library, |raw| library.cublasLtCreate(raw), CublasLt::cublasLtDestroy)?
+            };
+            Ok(&*Box::leak(Box::new(handle)))
+        };
+        let shared = || made_once(&mut context.primary.cublas_lt.lock(), make).copied();
+        made_once(&mut self.cublas_lt, shared).copied()
     }
 
     pub fn cudnn(&mut self, queue: &Queue) -> Outcome<&Owned<Cudnn>> {
+        let context = &queue.context;
+        let make = || {
+            let library = libraries::cudnn(&context.library_path, context.target)?;
+            wait_for_gates()?;
+            // SAFETY: the functions are a pair.
+            unsafe { Owned::new(library, |raw| library.cudnnCreate(raw), Cudnn::cudnnDestroy) }
+        };
         made_once(&mut self.cudnn, || {
-            let library = libraries::cudnn(&queue.context.library_path, queue.context.target)?;
-            // SAFETY: the functions are a pair, and the queue drops its handles before its stream.
-            unsafe {
-                let handle =
-                    Owned::new(library, |raw| library.cudnnCreate(raw), Cudnn::cudnnDestroy)?;
-                library.cudnnSetStream(handle.raw, queue.raw)?;
-                Ok(handle)
+            if queue.home.raw == context.raw {
+                context.prepare_chains_for_cudnn()?;
             }
+            queue.at_home(|| {
+                let spare = queue.home.spare.lock().cudnn.pop();
+                let handle = spare.map_or_else(make, Ok)?;
+                // SAFETY: the handle is this queue's, and is given another stream before its next use.
+                match unsafe { handle.library.cudnnSetStream(handle.raw, queue.raw) } {
+                    Ok(()) => Ok(handle),
+                    Err(failure) => {
+                        queue.home.spare.lock().cudnn.push(handle);
+                        Err(failure.into())
+                    }
+                }
+            })
         })
+    }
+
+    fn cublas(&mut self, queue: &Queue) -> Outcome<&Owned<Cublas>> {
+        let make = || {
+            let library = libraries::cublas(&queue.context.library_path, queue.context.target)?;
+            wait_for_gates()?;
+            // SAFETY: the functions are a pair.
+            unsafe {
+                Owned::new(library, |raw| library.cublasCreate_v2(raw), Cublas::cublasDestroy_v2)
+            }
+        };
+        made_once(&mut self.cublas, || {
+            let spare = queue.home.spare.lock().cublas.pop();
+            spare.map_or_else(|| queue.at_home(make), Ok)
+        })
+    }
+
+    /// The work that was given to the handles has finished.
+    pub fn give_back(self, home: &Home) {
+        if self.cublas.is_some() || self.cudnn.is_some() {
+            let mut spare = home.spare.lock();
+            spare.cublas.extend(self.cublas);
+            spare.cudnn.extend(self.cudnn);
+        }
     }
 }
 
@@ -100,13 +152,7 @@ impl Queue {
     pub unsafe fn raw_cublas(&self, workspace: usize) -> Outcome<*mut c_void> {
         self.context.expect_printing();
         let mut handles = self.handles.lock();
-        let Owned { library, raw, .. } = *made_once(&mut handles.cublas, || {
-            let library = libraries::cublas(&self.context.library_path, self.context.target)?;
-            // SAFETY: the functions are a pair.
-            unsafe {
-                Owned::new(library, |raw| library.cublasCreate_v2(raw), Cublas::cublasDestroy_v2)
-            }
-        })?;
+        let Owned { library, raw, .. } = *handles.cublas(self)?;
         // SAFETY: the caller's promise. Setting the stream discards the workspace, so it comes first.
         unsafe {
             library.cublasSetStream_v2(raw, self.raw)?;

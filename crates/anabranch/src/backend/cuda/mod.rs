@@ -21,13 +21,17 @@ mod patience;
 mod peers;
 mod places;
 mod plan;
+mod primary;
 mod queue;
+mod recorder;
 mod retired;
+mod room;
 mod search;
 mod sys;
 mod width;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 pub(crate) use builtin::{BUILTIN_PTX, Builtins, Launcher, bias_gradient_parts};
 pub(crate) use chain::Chain;
@@ -40,7 +44,9 @@ pub(crate) use nvtx::ProfilerRange;
 use parking_lot::Mutex;
 pub(crate) use plan::{Plan, Planner};
 pub(crate) use queue::{Event, Queue};
+pub(crate) use recorder::Place;
 
+use super::flag::may_stall_a_gpu;
 use super::{Either, Pages};
 use crate::base::config::Config;
 use crate::base::error::{Fault, Outcome};
@@ -54,6 +60,7 @@ pub(crate) struct Gpu {
     /// The idle queue of [`flush_printed`](Self::flush_printed). It is made with the first kernel that
     /// may print, since making a stream may wait for all the others.
     printer: OnceLock<Queue>,
+    room: room::Room,
     context: Arc<Context>,
     compiler: Compiler,
 }
@@ -66,12 +73,13 @@ impl Gpu {
             planner: Planner::new(),
             private: Mutex::default(),
             printer: OnceLock::new(),
+            room: if config.auto_graphs { room::Room::new(&context) } else { Default::default() },
             context,
             compiler,
         })
     }
 
-    /// Lends a queue for trying plans out or building graphs, so that neither waits for users' work or joins it.
+    /// Lends a queue for trying plans out, so that this neither waits for users' work nor joins it.
     pub fn with_private_queue<R>(
         &self,
         body: impl FnOnce(&super::Queue) -> Outcome<R>,
@@ -80,11 +88,24 @@ impl Gpu {
         let idle = self.private.lock().pop();
         let queue = match idle {
             Some(queue) => queue,
-            None => super::Queue(Either::Cuda(Queue::new(&self.context, false)?)),
+            None => super::Queue(Either::Cuda(self.queue(false)?)),
         };
         let result = body(&queue);
         self.private.lock().push(queue);
+        crate::base::exit::renew();
         result
+    }
+
+    pub fn queue(&self, urgent: bool) -> Outcome<Queue> {
+        self.avoid_waiting();
+        Queue::new(&self.context, urgent)
+    }
+
+    /// Keeps the making of the next stream or graph from waiting for all streams, if one may be stalled.
+    pub fn avoid_waiting(&self) {
+        if may_stall_a_gpu() {
+            self.room.give_up_one();
+        }
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -98,5 +119,21 @@ impl Gpu {
 
     pub fn pages(&self) -> &dyn Pages {
         &*self.context
+    }
+}
+
+impl Drop for Gpu {
+    /// Freeing memory and code waits for all the GPU's streams, so while one may be stalled a thread does it.
+    fn drop(&mut self) {
+        if may_stall_a_gpu() {
+            let context = self.context.clone();
+            let free = move || {
+                while may_stall_a_gpu() {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                drop(context);
+            };
+            let _ = std::thread::Builder::new().name("anabranch-closer".into()).spawn(free);
+        }
     }
 }

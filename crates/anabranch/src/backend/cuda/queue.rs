@@ -11,6 +11,7 @@ use super::context::{Context, Entered};
 use super::handles::Handles;
 use super::module::Function;
 use super::patience::{spin_while, wait_while};
+use super::primary::Home;
 use super::sys::driver::*;
 use super::sys::{Handle, Status};
 use crate::base::error::Outcome;
@@ -19,7 +20,9 @@ use crate::base::grid::Grid;
 pub(crate) struct Queue {
     pub(super) context: Arc<Context>,
     pub(super) raw: Handle,
-    /// Whether other code made the stream, and will destroy it.
+    /// The context in which the stream was made.
+    pub(super) home: &'static Home,
+    /// Whether the stream has another owner.
     borrowed: bool,
     /// This stream's own library handles. The lock also keeps two threads from using one at once.
     pub(super) handles: Mutex<Handles>,
@@ -34,7 +37,7 @@ impl Queue {
         let raw = Handle::new(|raw| unsafe {
             driver.cuStreamCreateWithPriority(raw, CU_STREAM_NON_BLOCKING, priority)
         })?;
-        Ok(Self::around(context, raw, false))
+        Ok(Self::around(context, &context.primary.home, raw, false))
     }
 
     /// # Safety
@@ -42,16 +45,30 @@ impl Queue {
     /// queue is dropped.
     pub unsafe fn borrow(context: &Arc<Context>, raw: *mut c_void) -> Self {
         context.expect_printing();
-        Self::around(context, Handle(raw), true)
+        Self::around(context, &context.primary.home, Handle(raw), true)
     }
 
-    fn around(context: &Arc<Context>, raw: Handle, borrowed: bool) -> Self {
-        Self { context: context.clone(), raw, borrowed, handles: Mutex::default() }
+    pub(super) fn around(
+        context: &Arc<Context>,
+        home: &'static Home,
+        raw: Handle,
+        borrowed: bool,
+    ) -> Self {
+        Self { context: context.clone(), raw, home, borrowed, handles: Mutex::default() }
     }
 
     /// Makes the queue's context current, until the result is dropped.
     pub fn enter(&self) -> Outcome<Entered> {
         self.context.enter()
+    }
+
+    /// Calls one of NVIDIA's libraries with the stream's own context current, so that the streams which
+    /// the library makes for itself, and forks to, belong to that too.
+    pub(super) fn at_home<R>(&self, call: impl FnOnce() -> Outcome<R>) -> Outcome<R> {
+        let driver = self.context.enter()?;
+        let is_green = self.home.raw != self.context.raw;
+        let _home = is_green.then(|| Entered::new(&driver, self.home.raw)).transpose()?;
+        call()
     }
 
     pub fn event(&self, timed: bool) -> Outcome<Event> {
@@ -65,13 +82,14 @@ impl Queue {
     #[inline]
     pub fn record(&self, event: &Event) -> Outcome {
         // SAFETY: both handles are alive, and the driver's streams and events are thread-safe.
-        unsafe { self.context.enter()?.cuEventRecord(event.raw, self.raw) }.map_err(Into::into)
+        unsafe { self.context.enter_to_enqueue()?.cuEventRecord(event.raw, self.raw) }
+            .map_err(Into::into)
     }
 
     #[inline]
     pub fn wait(&self, event: &Event) -> Outcome {
         // SAFETY: both handles are alive.
-        unsafe { self.context.enter()?.cuStreamWaitEvent(self.raw, event.raw, 0) }
+        unsafe { self.context.enter_to_enqueue()?.cuStreamWaitEvent(self.raw, event.raw, 0) }
             .map_err(Into::into)
     }
 
@@ -131,7 +149,7 @@ impl Queue {
     #[inline]
     pub unsafe fn copy(&self, from: usize, to: usize, bytes: usize) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { self.context.enter()?.cuMemcpyAsync(to, from, bytes, self.raw) }
+        unsafe { self.context.enter_to_enqueue()?.cuMemcpyAsync(to, from, bytes, self.raw) }
             .map_err(Into::into)
     }
 
@@ -167,7 +185,7 @@ impl Queue {
         let ([x, y, z], [i, j, k]) = (grid.blocks(), grid.threads());
         let (x, y, z, i, j, k) = (x as u32, y as u32, z as u32, i as u32, j as u32, k as u32);
         let (shared, extra) = (grid.shared_bytes() as u32, std::ptr::null_mut());
-        let driver = self.context.enter()?;
+        let driver = self.context.enter_to_enqueue()?;
         // SAFETY: the caller's promise.
         unsafe {
             driver.cuLaunchKernel(
@@ -191,18 +209,16 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         if let Ok(driver) = self.context.enter() {
-            if self.borrowed {
-                *self.handles.get_mut() = Handles::default();
-                return;
+            if !self.borrowed {
+                wait_while(|| matches!(self.is_idle(), Ok(false)));
+                // SAFETY: the stream is ours alone. Its memory may be freed next, so it must finish; if
+                // that fails the context is lost, and runs nothing any more.
+                unsafe {
+                    let _ = driver.cuStreamSynchronize(self.raw);
+                    let _ = driver.cuStreamDestroy_v2(self.raw);
+                }
             }
-            wait_while(|| matches!(self.is_idle(), Ok(false)));
-            // SAFETY: the stream is ours alone. Its memory may be freed next, so it must finish; if
-            // that fails the context is lost, and runs nothing any more.
-            unsafe {
-                let _ = driver.cuStreamSynchronize(self.raw);
-                *self.handles.get_mut() = Handles::default();
-                let _ = driver.cuStreamDestroy_v2(self.raw);
-            }
+            std::mem::take(self.handles.get_mut()).give_back(self.home);
         } else {
             std::mem::forget(std::mem::take(self.handles.get_mut()));
         }

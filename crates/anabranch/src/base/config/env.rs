@@ -158,6 +158,7 @@ fn without(text: &str) -> Option<Without> {
             "virtual-memory" => without.virtual_memory = true,
             "stream-memory-ops" => without.stream_memory_ops = true,
             "bf16" => without.bf16 = true,
+            "green-contexts" => without.green_contexts = true,
             "peer-access" => without.peer_access = true,
             _ => return None,
         }

@@ -41,6 +41,9 @@ pub struct Without {
     pub bf16: bool,
     /// Another GPU gets no direct access to this one's memory, so copies between them pass through the host.
     pub peer_access: bool,
+    /// Nothing is recorded in a green context, as with a driver before CUDA 12.4. Products, convolutions and
+    /// attention then stay out of automatic graphs.
+    pub green_contexts: bool,
 }
 
 /// The most memory that a device's pool may hold.

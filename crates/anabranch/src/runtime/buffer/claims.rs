@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::{Buffer, Mode};
+use super::{Buffer, Mode, Source};
 use crate::base::error::{Cause, ErrorKind, Outcome};
 use crate::base::memory::Space;
 use crate::order::Rule;
@@ -62,6 +62,18 @@ impl Buffer {
         self.check_claims(if write { Mode::Write } else { Mode::Read })?;
         self.count_claims(|readers| if write { EXCLUSIVE } else { readers + 1 });
         Ok(())
+    }
+
+    /// Notes that other code has an address in the buffer, and may keep it.
+    pub fn expose(&self) {
+        self.is_exposed.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether other code may use the memory after waiting for the device in its own way. Work on it is
+    /// then never held back.
+    #[inline]
+    pub fn is_reachable(&self) -> bool {
+        matches!(self.source, Source::Foreign) || self.is_exposed.load(Ordering::Relaxed)
     }
 
     pub fn end_loan(&self) {

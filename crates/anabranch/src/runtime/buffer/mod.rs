@@ -37,6 +37,8 @@ pub(crate) struct Buffer {
     /// How many guards the host has for reading, or [`EXCLUSIVE`](claims::EXCLUSIVE). It rises only
     /// under the lock, but may fall without it, so that a guard can be dropped anywhere.
     claims: AtomicUsize,
+    /// Whether other code has been given an address in it.
+    is_exposed: std::sync::atomic::AtomicBool,
     /// Set if the buffer replaced another in a capture that then failed: that one, and its array's length.
     reverted: OnceLock<(Arc<Buffer>, usize)>,
     state: Mutex<State>,
@@ -123,6 +125,7 @@ impl Buffer {
             source: Source::Block,
             address: AtomicUsize::new(address),
             claims: AtomicUsize::new(0),
+            is_exposed: false.into(),
             reverted: OnceLock::new(),
             state: Mutex::new(Rank::Buffer, state),
         }

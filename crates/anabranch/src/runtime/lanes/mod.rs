@@ -39,6 +39,7 @@ pub(super) struct Lanes {
     lock_key: usize,
     /// Whether the lane of a new stream batches.
     batches: bool,
+    chains: batch::Chains,
     pub process: Process,
     pub timers: Timers,
     /// Declared last: dropping a lane finishes its work, which uses the back end's plans.
@@ -66,6 +67,8 @@ pub(crate) struct Lane {
     batch: Mutex<batch::Batch>,
     /// Whether operations are offered to the batch.
     batches: AtomicBool,
+    /// Whether other code has been given the queue's handle since the stream was made.
+    is_lent: AtomicBool,
     /// The number of the last operation that has been issued.
     issued: AtomicU64,
     /// The number of the last operation that the host or another lane has asked for.
@@ -99,14 +102,18 @@ impl Lane {
         *self.name.lock() = name.into();
     }
 
-    /// A borrowed lane never batches, since other code expects its work to be on the queue.
+    /// A lane whose queue other code can reach never batches, since that code expects the work to be there.
     pub(super) fn set_batches(&self, on: bool) {
         self.batches.store(on && self.kind != Kind::Borrowed, Ordering::Relaxed);
     }
 
+    pub(super) fn set_lent(&self, is_lent: bool) {
+        self.is_lent.store(is_lent, Ordering::Relaxed);
+    }
+
     #[inline]
     pub(super) fn batches(&self) -> bool {
-        self.batches.load(Ordering::Relaxed)
+        self.batches.load(Ordering::Relaxed) && !self.is_lent.load(Ordering::Relaxed)
     }
 
     /// The last operation that has been issued.
@@ -159,7 +166,7 @@ pub struct Counters {
     pub replayed: u64,
     /// Those of them whose scalars, addresses or grid had to be changed in the graph first.
     pub patched: u64,
-    /// Automatic graphs built. If this keeps rising, the program has more runs than a stream keeps.
+    /// Automatic graphs built. If this keeps rising, the program has more runs than a device keeps.
     pub graphs_built: u64,
     /// Instructions of PTX that the CPU has run, each counted once for every thread that reached it.
     pub thread_instructions: u64,
@@ -173,6 +180,7 @@ impl Lanes {
             active: AtomicUsize::new(0),
             lock_key,
             batches,
+            chains: batch::Chains::new(),
             process: Process::current(),
             timers: Timers::new(),
             backend,
@@ -205,6 +213,16 @@ impl Lanes {
     #[inline]
     pub fn is_finished(&self, stamp: Stamp) -> bool {
         self.lane(stamp.lane).finished() >= stamp.number
+    }
+
+    /// An estimate of the device memory that the driver needs for the automatic graphs.
+    pub fn graph_bytes(&self) -> usize {
+        self.chains.bytes()
+    }
+
+    /// Destroys the automatic graphs. A loop that goes on builds its own again.
+    pub fn drop_graphs(&self) {
+        self.chains.clear();
     }
 
     /// The sum of the lanes' counters. The pools' allocations are not among them.
@@ -241,6 +259,7 @@ impl Lanes {
                 events: Mutex::new(Rank::Events, events::Ring::default()),
                 batch: Mutex::new(Rank::Batch, batch::Batch::default()),
                 batches: AtomicBool::new(false),
+                is_lent: AtomicBool::new(false),
                 issued: AtomicU64::new(0),
                 demanded: AtomicU64::new(0),
                 enqueued: AtomicU64::new(0),

@@ -28,7 +28,7 @@ pub(super) struct Registry {
 struct Unused {
     /// The lanes of the streams that were dropped last, oldest first. They may still have work.
     spare: VecDeque<u32>,
-    /// Further lanes, which have no work, and have given up their threads, events and graphs.
+    /// Further lanes, which have no work, and have given up their threads, events and runs.
     parked: Vec<u32>,
 }
 
@@ -60,6 +60,7 @@ impl Lanes {
         self.registry.lock().awake.insert(lane.index);
         lane.set_name(name);
         lane.set_batches(self.batches);
+        lane.set_lent(false);
         Ok(lane.clone())
     }
 

@@ -16,6 +16,9 @@ pub struct MemoryStats {
     pub limit: usize,
     /// How many times the pool has taken memory from the driver.
     pub driver_allocations: u64,
+    /// About what the driver needs for the device's [automatic graphs](crate::Stream::set_auto_graphs), beside
+    /// the pool. It is at most 49 MiB, and 0 after [`trim`](crate::Device::trim). The CPU counts as a GPU would.
+    pub auto_graphs: usize,
 }
 
 impl MemoryStats {

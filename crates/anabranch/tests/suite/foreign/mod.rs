@@ -2,7 +2,7 @@
 
 mod code;
 mod host;
-mod memory;
+pub mod memory;
 mod streams;
 
 use std::ffi::c_void;
@@ -23,7 +23,7 @@ fn enter(device: &Device) {
 /// Tells its receiver when it is dropped.
 struct Witness(Sender<()>);
 
-struct Watcher(Receiver<()>);
+pub struct Watcher(Receiver<()>);
 
 fn witness() -> (Witness, Watcher) {
     let (sender, receiver) = channel();

@@ -202,3 +202,7 @@ KERNEL wait_for_flag(const volatile u32* flag) {
     while (*flag != 1) {}
     __threadfence_system();
 }
+
+// It never runs. A graph that holds it makes the driver take memory for kernels' arguments.
+struct Ballast { u64 words[500]; };
+KERNEL ballast(Ballast) {}

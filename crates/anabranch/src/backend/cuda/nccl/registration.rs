@@ -1,6 +1,6 @@
 //! Keeps NCCL from registering mapped memory in a way that corrupts it.
 //!
-//! NCCL registers the operands of a captured collective, so that peers use them in place. Before 2.29 it
+//! NCCL registers the operands of a captured collective, so that peers use them in place. Before 2.28 it
 //! maps only an operand's first physical allocation for a peer in the same process, and a pool's arrays
 //! may span many. For a peer in another process the registration fails, and NCCL does without it.
 
@@ -35,7 +35,7 @@ impl Neighbours {
         });
         // The library cannot set the variable itself, since other threads may be reading the environment.
         let registers = std::env::var("NCCL_GRAPH_REGISTER").map_or(true, |value| value != "0");
-        let is_old = nccl_version < &[2, 29][..];
+        let is_old = nccl_version < &[2, 28][..];
         Self { ranks, size, may_misregister: is_old && registers && context.page_size().is_some() }
     }
 
@@ -54,7 +54,7 @@ impl Neighbours {
         match status {
             CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
             _ => Err(unsupported(
-                "NCCL before 2.29 can corrupt the arrays of a captured collective whose ranks share a \
+                "NCCL before 2.28 can corrupt the arrays of a captured collective whose ranks share a \
                  process; install a later one, or start the program with NCCL_GRAPH_REGISTER=0",
             )),
         }

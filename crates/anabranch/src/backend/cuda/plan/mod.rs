@@ -25,8 +25,9 @@ pub(crate) use planner::Planner;
 use super::handles::Owned;
 use super::{Context, Queue};
 use crate::backend::Work;
+use crate::backend::flag::wait_for_gates;
 use crate::backend::library::{PlanArguments, PlanRequest};
-use crate::base::error::Outcome;
+use crate::base::error::{ErrorKind, Outcome};
 use stages::Stages;
 
 pub(crate) struct Plan {
@@ -34,6 +35,8 @@ pub(crate) struct Plan {
     /// `None` if the plain routine does all the work.
     library: Option<(Stages, Routine)>,
     has_run: AtomicBool,
+    /// Cleared if there is no green context, or the routine cannot be recorded in one.
+    can_be_recorded: AtomicBool,
     context: Arc<Context>,
 }
 
@@ -61,6 +64,7 @@ impl Plan {
             request: *request,
             library,
             has_run: AtomicBool::new(false),
+            can_be_recorded: context.green().is_some().into(),
             context: context.clone(),
         }
     }
@@ -69,8 +73,20 @@ impl Plan {
         &self.request
     }
 
-    pub fn has_run(&self) -> bool {
-        self.has_run.load(Ordering::Relaxed)
+    pub fn joins_chains(&self) -> bool {
+        self.has_run.load(Ordering::Relaxed) && self.can_be_recorded()
+    }
+
+    fn can_be_recorded(&self) -> bool {
+        self.can_be_recorded.load(Ordering::Relaxed)
+    }
+
+    /// Keeps the plan out of the green context from now on, unless the cause may pass.
+    pub(super) fn note_failure_to_record(&self, cause: &ErrorKind) {
+        if matches!(cause, ErrorKind::Driver { .. }) && !self.context.may_lack_memory(cause) {
+            log::debug!("{:?} cannot be recorded: {cause}", self.request.problem);
+            self.can_be_recorded.store(false, Ordering::Relaxed);
+        }
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -88,6 +104,10 @@ impl Plan {
     /// The queue contract, for the extents and alignments in the problem and for the workspace.
     pub unsafe fn execute(&self, queue: &Queue, arguments: &PlanArguments) -> Outcome {
         let (_current, problem) = (self.context.enter()?, &self.request.problem);
+        if self.library.is_some() && !self.has_run.load(Ordering::Relaxed) {
+            // The library loads its kernels now.
+            wait_for_gates()?;
+        }
         // SAFETY: the caller's promise. The handles are this queue's, and locked.
         unsafe {
             match &self.library {
@@ -95,7 +115,7 @@ impl Plan {
                 Some((stages, routine)) => {
                     let mut handles = queue.handles.lock();
                     stages.execute(queue, problem, arguments, |inner| {
-                        match (routine, &problem.work) {
+                        queue.at_home(|| match (routine, &problem.work) {
                             (Routine::Matmul(routine), _) => {
                                 routine.execute(handles.cublas_lt(queue)?, queue, inner)
                             }
@@ -111,7 +131,7 @@ impl Plan {
                                     stages.inner.operands().map(|one| (one, inner.at[one]));
                                 routine.execute(handles.cudnn(queue)?, tensors, inner.workspace)
                             }
-                        }
+                        })
                     })?;
                 }
             }

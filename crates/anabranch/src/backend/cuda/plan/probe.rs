@@ -1,13 +1,13 @@
 //! Verifies and times plans on a [`Sample`].
 //!
-//! All its work runs as graphs. Once two streams have each launched more than a few kernels directly,
-//! the driver adds about 0.2 µs to every node of every graph, for the rest of the process.
+//! Its work runs as graphs where it can be recorded. Once two streams have each launched more than a few
+//! kernels directly, the driver adds about 0.2 µs to every node of every graph, for the rest of the process.
 
 use std::time::Duration;
 
 use super::Plan;
 use super::sample::{GUARD, Sample};
-use crate::backend::cuda::Queue;
+use crate::backend::cuda::{Graph, Place, Queue};
 use crate::backend::library::{Lent, PlanArguments};
 use crate::backend::{Problem, Scratch};
 use crate::base::error::Outcome;
@@ -45,15 +45,24 @@ impl<'a> Probe<'a> {
         let Some(memory) = scratch.take(Sample::bytes(problem))? else { return Ok(None) };
         let probe = Self { queue, sample: Sample::new(problem, memory.address), _memory: memory };
         // SAFETY: the sample's memory is the probe's.
-        probe.run(|| unsafe { probe.sample.prepare(queue) })?;
+        probe.task(None, &|queue| unsafe { probe.sample.prepare(queue) })?.run()?;
         Ok(Some(probe))
     }
 
-    /// Runs what `enqueue` enqueues, which may touch only the memory of the probe and of a trial.
-    fn run(&self, enqueue: impl FnOnce() -> Outcome) -> Outcome {
-        let graph = self.queue.capture(enqueue)?.instantiate()?;
-        // SAFETY: a probe or a trial synchronises the queue before it lets its memory go.
-        unsafe { self.queue.replay(&graph) }
+    /// `enqueue` may execute `plan`, and touch only the memory of the probe and of a trial.
+    fn task(
+        &'a self,
+        plan: Option<&Plan>,
+        enqueue: &'a dyn Fn(&Queue) -> Outcome,
+    ) -> Outcome<Task<'a>> {
+        let (context, mut graph) = (&self.queue.context, None);
+        if plan.map_or(context.green().is_some(), Plan::can_be_recorded) {
+            match context.record(Place::Green, |queue| enqueue(queue.0.cuda()?)) {
+                Ok(template) => graph = Some(template.instantiate()?),
+                Err(cause) => plan.into_iter().for_each(|plan| plan.note_failure_to_record(&cause)),
+            }
+        }
+        Ok(Task { queue: self.queue, enqueue, graph })
     }
 
     /// `None` if memory is short.
@@ -63,12 +72,29 @@ impl<'a> Probe<'a> {
     }
 }
 
+/// Work for a probe's queue.
+struct Task<'a> {
+    queue: &'a Queue,
+    enqueue: &'a dyn Fn(&Queue) -> Outcome,
+    graph: Option<Graph>,
+}
+
+impl Task<'_> {
+    fn run(&self) -> Outcome {
+        match &self.graph {
+            // SAFETY: a probe or a trial synchronises the queue before it lets its memory go.
+            Some(graph) => unsafe { self.queue.replay(graph) },
+            None => (self.enqueue)(self.queue),
+        }
+    }
+}
+
 impl Trial<'_> {
-    fn execute(&self) -> Outcome {
+    fn execute(&self, queue: &Queue) -> Outcome {
         let arguments =
             PlanArguments { workspace: self.workspace.address, ..self.probe.sample.arguments };
         // SAFETY: the memory is the trial's, which synchronises the queue before it lets go.
-        unsafe { self.plan.execute(self.probe.queue, &arguments) }
+        unsafe { self.plan.execute(queue, &arguments) }
     }
 
     /// Whether the plan writes every element of the result, correctly, and nothing beside it.
@@ -77,21 +103,22 @@ impl Trial<'_> {
             (self.probe, self.workspace.address);
         let workspace = start..start + self.plan.workspace_bytes().next_multiple_of(256);
         // SAFETY: all that memory is the trial's.
-        probe.run(|| unsafe { sample.judge(queue, workspace, || self.execute()) })?;
+        let judge =
+            |on: &Queue| unsafe { sample.judge(on, workspace.clone(), || self.execute(on)) };
+        probe.task(Some(self.plan), &judge)?.run()?;
         // SAFETY: the word is the probe's.
         Ok(unsafe { queue.read_word(sample.verdict)? } == 0)
     }
 
-    /// The time of one execution inside a graph, where the host's cost of launching does not count.
+    /// The time of one execution. Inside a graph the host's cost of launching does not count.
     pub fn time(&self) -> Outcome<Duration> {
         let queue = self.probe.queue;
         let events = [queue.event(true)?, queue.event(true)?, queue.event(true)?];
         let least_of_two = |repeats: u32| -> Outcome<Duration> {
-            let graph =
-                queue.capture(|| (0..repeats).try_for_each(|_| self.execute()))?.instantiate()?;
+            let repeat = |on: &Queue| (0..repeats).try_for_each(|_| self.execute(on));
+            let task = self.probe.task(Some(self.plan), &repeat)?;
             for event in &events {
-                // SAFETY: as for `execute`.
-                unsafe { queue.replay(&graph) }.and_then(|()| queue.record(event))?;
+                task.run().and_then(|()| queue.record(event))?;
             }
             queue.synchronize()?;
             Ok(events[1].since(&events[0])?.min(events[2].since(&events[1])?) / repeats)

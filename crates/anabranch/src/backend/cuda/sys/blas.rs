@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use super::{Handle, Table, constants, functions, owned};
 
 functions! {
-    Cublas;
+    Cublas, survives_exit: false;
     status {
         fn cublasCreate_v2(handle: *mut Handle);
         fn cublasDestroy_v2(handle: Handle);

@@ -15,7 +15,7 @@ pub(crate) struct Suggestion {
 }
 
 functions! {
-    CublasLt;
+    CublasLt, survives_exit: false;
     status {
         fn cublasLtCreate(handle: *mut Handle);
         fn cublasLtDestroy(handle: Handle);

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use super::{Handle, Table, constants, functions, owned};
 
 functions! {
-    Cudnn;
+    Cudnn, survives_exit: false;
     status {
         fn cudnnCreate(handle: *mut Handle);
         fn cudnnDestroy(handle: Handle);

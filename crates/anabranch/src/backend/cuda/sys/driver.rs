@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::{Handle, Table, constants, functions, owned};
+use crate::base::grid::Grid;
 
 /// `CUmemAllocationProp`.
 #[derive(Default)]
@@ -29,8 +30,66 @@ pub(crate) struct KernelNodeParameters {
     pub threads: [c_uint; 3],
     pub shared_bytes: c_uint,
     pub parameters: *const *const c_void,
-    pub unused: [*mut c_void; 3],
+    pub extra: *mut c_void,
+    pub kernel: Handle,
+    pub context: Handle,
 }
+
+impl KernelNodeParameters {
+    pub const EMPTY: Self = Self {
+        function: Handle::NULL,
+        blocks: [0; 3],
+        threads: [0; 3],
+        shared_bytes: 0,
+        parameters: std::ptr::null(),
+        extra: std::ptr::null_mut(),
+        kernel: Handle::NULL,
+        context: Handle::NULL,
+    };
+
+    pub fn new(function: Handle, grid: &Grid, parameters: &[*const c_void]) -> Self {
+        Self {
+            function,
+            blocks: grid.blocks().map(|count| count as u32),
+            threads: grid.threads().map(|count| count as u32),
+            shared_bytes: grid.shared_bytes() as u32,
+            parameters: parameters.as_ptr(),
+            ..Self::EMPTY
+        }
+    }
+}
+
+/// `CUgraphNodeParams`, for a node that sets or copies memory.
+#[repr(C)]
+pub(crate) struct NodeParameters {
+    pub kind: [c_int; 4],
+    pub words: [usize; 30],
+}
+
+impl NodeParameters {
+    /// The places among the words of a memset's context, a copy's context and a copy's description.
+    pub const PLACES: [usize; 3] = [5, 1, 2];
+
+    pub fn new(kind: c_int) -> Self {
+        Self { kind: [kind, 0, 0, 0], words: [0; _] }
+    }
+
+    /// Sets a memset's context, and gives the place of its `CUDA_MEMSET_NODE_PARAMS`.
+    pub fn memset(&mut self, context: Handle) -> *mut [usize; 5] {
+        self.words[Self::PLACES[0]] = context.0.expose_provenance();
+        self.words.as_mut_ptr().cast()
+    }
+
+    /// Sets a copy's context, and gives the place of its `CUDA_MEMCPY3D`.
+    pub fn memcpy(&mut self, context: Handle) -> *mut [usize; 25] {
+        self.words[Self::PLACES[1]] = context.0.expose_provenance();
+        self.words[Self::PLACES[2]..].as_mut_ptr().cast()
+    }
+}
+
+/// `CUdevResource`.
+#[repr(C)]
+pub(crate) struct Resource(pub [u64; 18]);
 
 /// `CUgraphEdgeData`.
 #[derive(Default)]
@@ -68,7 +127,7 @@ pub(crate) struct LaunchAttribute {
 pub(crate) struct EncodedMap(pub [u8; 128]);
 
 functions! {
-    Driver;
+    Driver, survives_exit: true;
     status {
         fn cuInit(flags: c_uint);
         fn cuGetErrorName(code: c_int, name: *mut *const c_char);
@@ -82,6 +141,11 @@ functions! {
         fn cuCtxEnablePeerAccess(peer: Handle, flags: c_uint);
         fn cuCtxGetCurrent(context: *mut Handle);
         fn cuCtxSetCurrent(context: Handle);
+        fn cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
+        fn cuDeviceGetDevResource(device: c_int, resource: *mut Resource, kind: c_int);
+        fn cuDevResourceGenerateDesc(description: *mut Handle, resources: *mut Resource, count: c_uint);
+        fn cuGreenCtxCreate(green: *mut Handle, description: Handle, device: c_int, flags: c_int);
+        fn cuCtxFromGreenCtx(context: *mut Handle, green: Handle);
 
         fn cuStreamCreateWithPriority(stream: *mut Handle, flags: c_int, priority: c_int);
         fn cuStreamDestroy_v2(stream: Handle);
@@ -147,6 +211,14 @@ functions! {
         fn cuGraphAddDependencies_v2(graph: Handle, from: *const Handle, to: *const Handle, edges: *const Edge, count: usize);
         fn cuGraphExecKernelNodeSetParams_v2(executable: Handle, node: Handle, kernel: *const KernelNodeParameters);
         fn cuGraphExecChildGraphNodeSetParams(executable: Handle, node: Handle, child: Handle);
+        fn cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: *mut usize);
+        fn cuGraphNodeGetType(node: Handle, kind: *mut c_int);
+        fn cuGraphKernelNodeGetParams_v2(node: Handle, kernel: *mut KernelNodeParameters);
+        fn cuGraphKernelNodeSetParams_v2(node: Handle, kernel: *const KernelNodeParameters);
+        fn cuGraphKernelNodeGetAttribute(node: Handle, attribute: c_int, value: *mut [c_uint; 16]);
+        fn cuGraphMemsetNodeGetParams(node: Handle, memset: *mut [usize; 5]);
+        fn cuGraphMemcpyNodeGetParams(node: Handle, copy: *mut [usize; 25]);
+        fn cuGraphNodeSetParams(node: Handle, parameters: *mut NodeParameters);
         fn cuStreamEndCapture(stream: Handle, graph: *mut Handle);
         fn cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
         fn cuGraphLaunch(executable: Handle, stream: Handle);
@@ -180,6 +252,11 @@ constants! {
     CU_STREAM_CAPTURE_MODE_RELAXED = 2;
     CU_STREAM_SET_CAPTURE_DEPENDENCIES = 1;
     CU_STREAM_CAPTURE_STATUS_NONE = 0;
+    CU_DEV_RESOURCE_TYPE_SM = 1;
+    CU_GREEN_CTX_DEFAULT_STREAM = 1;
+    CU_GRAPH_NODE_TYPE_KERNEL = 0;
+    CU_GRAPH_NODE_TYPE_MEMCPY = 1;
+    CU_GRAPH_NODE_TYPE_MEMSET = 2;
     CU_EVENT_DEFAULT = 0;
     CU_EVENT_DISABLE_TIMING = 2;
     CU_MEMHOSTALLOC_PORTABLE = 1;

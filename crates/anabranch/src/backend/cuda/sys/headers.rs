@@ -90,6 +90,8 @@ fn declarations_match_nvidias_headers() {
     for (name, value) in constants.concat() {
         writeln!(source, "static_assert({name} == {value});").unwrap();
     }
+    let words = std::mem::offset_of!(driver::NodeParameters, words);
+    let word = |place: usize| words + 8 * driver::NodeParameters::PLACES[place];
     for (field, offset) in [
         (
             "CUmemAllocationProp, location",
@@ -103,6 +105,13 @@ fn declarations_match_nvidias_headers() {
             "CUDA_KERNEL_NODE_PARAMS_v2, kernelParams",
             std::mem::offset_of!(driver::KernelNodeParameters, parameters),
         ),
+        (
+            "CUDA_KERNEL_NODE_PARAMS_v2, ctx",
+            std::mem::offset_of!(driver::KernelNodeParameters, context),
+        ),
+        ("CUgraphNodeParams, memset.ctx", word(0)),
+        ("CUgraphNodeParams, memcpy.copyCtx", word(1)),
+        ("CUgraphNodeParams, memcpy.copyParams", word(2)),
         ("CUgraphEdgeData, type", std::mem::offset_of!(driver::Edge, kind)),
         ("CUlaunchConfig, hStream", std::mem::offset_of!(driver::LaunchSettings, stream)),
         ("CUlaunchConfig, numAttrs", std::mem::offset_of!(driver::LaunchSettings, attribute_count)),

@@ -17,7 +17,11 @@ pub(crate) mod nvrtc;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use crate::base::error::{Cause, ErrorKind};
+use crate::base::error::{Cause, ErrorKind, system};
+use crate::base::exit::InsideLibrary;
+
+/// A status of our own, for a call that was not made because the process is exiting.
+const EXITING: c_int = c_int::MIN;
 
 /// An opaque object of a library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +58,7 @@ impl From<Failure> for Cause {
     #[cold]
     fn from(Failure { function, code, library }: Failure) -> Self {
         Box::new(match code {
+            Some(EXITING) => return system(function, "the process is exiting"),
             Some(code) => {
                 let name = library.status_name(code).unwrap_or_else(|| "an unknown status".into());
                 ErrorKind::Driver { function, code, name }
@@ -81,10 +86,11 @@ pub(crate) fn text(buffer: &[u8]) -> String {
 }
 
 /// Declares a table of functions. Those under `status` return one; those under `value` do not.
-/// Each becomes an unsafe method, whose contract is the one in NVIDIA's manual.
+/// Each becomes an unsafe method, whose contract is the one in NVIDIA's manual. Unless a library can be
+/// called while the process exits, the exit waits for calls that return a status, and later ones fail.
 macro_rules! functions {
     (
-        $table:ident;
+        $table:ident, survives_exit: $survives:literal;
         status { $(fn $name:ident($($arg:ident: $type:ty),*);)* }
         value { $(fn $plain:ident($($plain_arg:ident: $plain_type:ty),*) -> $result:ty;)* }
     ) => {
@@ -109,10 +115,13 @@ macro_rules! functions {
             $(
                 #[inline]
                 pub unsafe fn $name(&'static self, $($arg: $type),*) -> super::Status {
+                    let fail = |code| super::Failure { function: stringify!($name), code, library: self };
+                    let enter = || super::InsideLibrary::enter().ok_or(fail(Some(super::EXITING)));
+                    let _inside = (!$survives).then(enter).transpose()?;
                     // SAFETY: the caller keeps the function's contract.
                     match self.$name.map(|function| unsafe { function($($arg),*) }) {
                         Some(0) => Ok(()),
-                        code => Err(super::Failure { function: stringify!($name), code, library: self }),
+                        code => Err(fail(code)),
                     }
                 }
             )*

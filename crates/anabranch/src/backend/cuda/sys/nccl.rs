@@ -32,7 +32,7 @@ impl Settings {
 }
 
 functions! {
-    Nccl;
+    Nccl, survives_exit: true;
     status {
         fn ncclGetUniqueId(id: *mut UniqueId);
         fn ncclCommInitRankConfig(communicator: *mut Handle, size: c_int, id: UniqueId, rank: c_int, settings: Handle);

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use super::{Handle, Table, constants, functions, owned};
 
 functions! {
-    Nvrtc;
+    Nvrtc, survives_exit: false;
     status {
         fn nvrtcGetNumSupportedArchs(count: *mut c_int);
         fn nvrtcGetSupportedArchs(architectures: *mut c_int);

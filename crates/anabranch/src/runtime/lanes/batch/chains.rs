@@ -1,16 +1,23 @@
-//! A lane's chains, and when another is worth building.
+//! A device's chains, and when another is worth building or patching.
 //!
 //! Building costs about three times as much as issuing the same operations eagerly. So it is paid for
-//! out of a credit, which a program that thrashes the cache uses up. Its runs are then issued eagerly.
+//! out of a credit, which a lane that thrashes the cache uses up. Its runs are then issued eagerly.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use lru::LruCache;
 
+use super::runs::LIBRARY_COST;
 use crate::backend::{Backend, Chain, Step};
+use crate::base::sync::{Mutex, Rank};
 
-/// The most steps in all of a lane's chains. Each takes about 6 KiB of a GPU's memory.
-pub(super) const MOST_STEPS: usize = 4096;
+/// The most steps in all of a device's chains.
+pub(super) const MOST_STEPS: usize = 8192;
+/// About what a GPU's driver takes for a chain, and for each of its steps.
+const CHAIN_BYTES: usize = 100 << 10;
+const STEP_BYTES: usize = 3 << 10;
 /// The most chains for one run.
 const MOST_VARIANTS: usize = 64;
 /// The credit that building one step takes. Each operation that is held earns 1.
@@ -18,81 +25,156 @@ const PRICE: usize = 256;
 /// What replaying one step earns, which is less than half of the time that it saves.
 const REWARD: usize = 24;
 const MOST_CREDIT: usize = 2048 * PRICE;
+/// Patching a library call takes the host as long as so many launches.
+const PATCH_COST: usize = LIBRARY_COST + 2;
 
-pub(super) struct Chains {
-    /// The layers of a model make the same run on different weights. Library calls are slow to patch,
-    /// so such a run has a chain for each layer. They are in the order of their last use.
-    by_run: LruCache<u64, VecDeque<Chain>>,
-    steps: usize,
-    credit: usize,
+/// A lane, and the hash of one of its runs.
+pub(super) type Key = (u32, u64);
+
+pub(in crate::runtime::lanes) struct Chains {
+    by_run: Mutex<LruCache<Key, Variants>>,
+    totals: Arc<Totals>,
 }
 
-/// A chain that is equal to some steps.
+/// The layers of a model make the same run on different weights. Library calls are slow to patch, so such
+/// a run has a chain for each layer. They are in the order of their last use.
+type Variants = VecDeque<(Chain, Share)>;
+
+#[derive(Default)]
+struct Totals {
+    chains: AtomicUsize,
+    steps: AtomicUsize,
+}
+
+/// A chain's part of the totals.
+struct Share {
+    totals: Arc<Totals>,
+    steps: usize,
+}
+
+/// What a lane may still spend on building.
+pub(super) struct Credit(usize);
+
+/// A chain that is equal to some steps. Its run's chains are out of the cache until this is dropped.
 pub(super) struct Prepared<'a> {
-    pub chain: &'a Chain,
+    cache: &'a Chains,
+    key: Key,
+    variants: Variants,
     /// How many steps were patched, or `None` if the chain is new.
     pub patched: Option<usize>,
 }
 
-impl Default for Chains {
-    fn default() -> Self {
-        Self { by_run: LruCache::unbounded(), steps: 0, credit: MOST_CREDIT }
-    }
-}
-
 impl Chains {
-    /// A chain for `steps`, which are the run with this hash. `None` if they are to be issued eagerly.
-    pub fn prepare(&mut self, backend: &Backend, run: u64, steps: &[Step]) -> Option<Prepared<'_>> {
-        let price = steps.len() * PRICE;
-        self.earn(steps.len());
+    pub fn new() -> Self {
+        Self { by_run: Mutex::new(Rank::Leaf, LruCache::unbounded()), totals: Arc::default() }
+    }
+
+    /// An estimate of the device memory that a GPU's driver needs for the chains.
+    pub fn bytes(&self) -> usize {
+        self.totals.chains.load(Relaxed) * CHAIN_BYTES
+            + self.totals.steps.load(Relaxed) * STEP_BYTES
+    }
+
+    pub fn clear(&self) {
+        let all = std::mem::replace(&mut *self.by_run.lock(), LruCache::unbounded());
+        drop(all);
+    }
+
+    /// A chain for `steps`, which are the run of this key. `None` if they are to be issued eagerly.
+    pub(super) fn prepare(
+        &self,
+        backend: &Backend,
+        key: Key,
+        steps: &[Step],
+        credit: &mut Credit,
+    ) -> Option<Prepared<'_>> {
+        credit.earn(steps.len());
         let _unstalled = backend.keep_unstalled()?;
-        let can_build = self.credit >= price;
-        let prepared = match self.take(run, steps, can_build) {
-            Some(mut chain) => backend.patch(&mut chain, steps).map(|count| (chain, Some(count))),
+        let variants = self.by_run.lock().pop(&key).unwrap_or_default();
+        let mut prepared = Prepared { cache: self, key, variants, patched: None };
+        let price = steps.len() * PRICE;
+        let can_build = credit.0 >= price && prepared.variants.len() < MOST_VARIANTS;
+        let made = match take(&mut prepared.variants, steps, can_build) {
+            Some((mut chain, share)) => backend.patch(&mut chain, steps).map(|count| {
+                prepared.patched = Some(count);
+                (chain, share)
+            }),
             None if can_build => {
-                self.credit -= price;
-                backend.chain(steps).map(|chain| (chain, None))
+                credit.0 -= price;
+                let share = self.make_room(steps.len())?;
+                backend.chain(steps).map(|chain| (chain, share))
             }
             None => return None,
         };
-        let (chain, patched) =
-            prepared.inspect_err(|cause| log::debug!("a run is issued eagerly: {cause}")).ok()?;
-        self.earn(steps.len() * REWARD);
-        self.steps += steps.len();
-        // A run whose chains have all failed keeps its entry, with no steps.
-        while self.steps.max(self.by_run.len()) > MOST_STEPS
-            && let Some((_, evicted)) = self.by_run.pop_lru()
-        {
-            self.steps -= evicted.iter().map(|chain| chain.steps().len()).sum::<usize>();
+        let made =
+            made.inspect_err(|cause| log::debug!("a run is issued eagerly: {cause}")).ok()?;
+        prepared.variants.push_back(made);
+        credit.earn(steps.len() * REWARD);
+        Some(prepared)
+    }
+
+    /// Counts a new chain, and drops those that have gone unused for longest until it fits.
+    fn make_room(&self, steps: usize) -> Option<Share> {
+        let totals = &*self.totals;
+        totals.chains.fetch_add(1, Relaxed);
+        totals.steps.fetch_add(steps, Relaxed);
+        let share = Share { totals: self.totals.clone(), steps };
+        while totals.chains.load(Relaxed) > Chain::MOST || totals.steps.load(Relaxed) > MOST_STEPS {
+            let evicted = self.by_run.lock().pop_lru()?;
+            drop(evicted);
         }
-        let variants = self.by_run.get_or_insert_mut(run, VecDeque::new);
-        variants.push_back(chain);
-        Some(Prepared { chain: variants.back()?, patched })
+        Some(share)
     }
+}
 
-    fn earn(&mut self, credit: usize) {
-        self.credit = MOST_CREDIT.min(self.credit + credit);
-    }
-
-    /// Removes the first chain in which few library calls differ from `steps`. If there is none, and
-    /// no other can be built, it removes the one that was used last, to spoil the fewest.
-    fn take(&mut self, run: u64, steps: &[Step], can_build: bool) -> Option<Chain> {
-        let variants = self.by_run.get_mut(&run)?;
-        let few = steps.iter().filter(|step| step.operation.is_library_call()).count() / 4;
-        let fits = |chain: &Chain| {
-            let pairs = steps.iter().zip(chain.steps());
-            pairs
-                .filter(|(new, old)| new.operation.is_library_call() && new != old)
-                .nth(few)
-                .is_none()
-        };
-        let chain = match variants.iter().position(fits) {
-            Some(at) => variants.remove(at),
-            None if can_build && variants.len() < MOST_VARIANTS => None,
-            None => variants.pop_back(),
-        }?;
-        self.steps -= chain.steps().len();
+/// Removes the first chain in which few library calls differ from `steps`. If there is none, and no other
+/// can be built, it removes the one that was used last, unless patching that would cost more than it saves.
+fn take(variants: &mut Variants, steps: &[Step], can_build: bool) -> Option<(Chain, Share)> {
+    let calls = steps.iter().filter(|step| step.operation.is_library_call()).count();
+    let differs_in_at_most = |chain: &Chain, most: usize| {
+        let pairs = steps.iter().zip(chain.steps());
+        let mut differing =
+            pairs.filter(|(new, old)| new.operation.is_library_call() && new != old);
         // Two runs may have one hash.
-        (chain.steps().len() == steps.len()).then_some(chain)
+        chain.steps().len() == steps.len() && differing.nth(most).is_none()
+    };
+    if let Some(at) = variants.iter().position(|(chain, _)| differs_in_at_most(chain, calls / 4)) {
+        return variants.remove(at);
+    }
+    let affordable = (steps.len() + calls * (LIBRARY_COST - 1)) / PATCH_COST;
+    let is_worth_it = !can_build && differs_in_at_most(&variants.back()?.0, affordable);
+    if is_worth_it { variants.pop_back() } else { None }
+}
+
+impl Prepared<'_> {
+    pub fn chain(&self) -> Option<&Chain> {
+        self.variants.back().map(|(chain, _)| chain)
+    }
+}
+
+impl Drop for Prepared<'_> {
+    fn drop(&mut self) {
+        if !self.variants.is_empty() {
+            self.cache.by_run.lock().put(self.key, std::mem::take(&mut self.variants));
+        }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.totals.chains.fetch_sub(1, Relaxed);
+        self.totals.steps.fetch_sub(self.steps, Relaxed);
+    }
+}
+
+impl Default for Credit {
+    fn default() -> Self {
+        Self(MOST_CREDIT)
+    }
+}
+
+impl Credit {
+    fn earn(&mut self, credit: usize) {
+        self.0 = MOST_CREDIT.min(self.0 + credit);
     }
 }

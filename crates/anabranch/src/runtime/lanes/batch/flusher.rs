@@ -1,6 +1,5 @@
 //! Sends held operations that nothing else would: after a little time, and when the process exits.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -66,6 +65,7 @@ impl Flusher {
                 return false;
             }
             inbox.has_thread = true;
+            crate::base::exit::add_hook(send_all_at_exit);
             with_started(|started| {
                 started.retain(|other| other.strong_count() > 0);
                 started.push(Arc::downgrade(&self.0));
@@ -140,24 +140,10 @@ fn visit(lanes: &Lanes, lane: u32) -> Option<Duration> {
     Some(ALARM)
 }
 
-/// Has all that is held sent when the process exits. Call it whenever a new run may come to be held.
-///
-/// Exit handlers run in reverse order, and this one must come before those of the libraries that a run
-/// uses. The run has been issued eagerly by now, so they have registered theirs.
-#[cold]
-pub(super) fn send_all_at_exit() {
-    const MOST_REGISTRATIONS: usize = 16_384;
-    static REGISTRATIONS: AtomicUsize = AtomicUsize::new(0);
-
-    extern "C" fn at_exit() {
-        let started = with_started(std::mem::take).unwrap_or_default();
-        let open = started.iter().filter_map(Weak::upgrade);
-        for shared in open.filter(|shared| shared.process.check().is_ok()) {
-            shared.close(Some(Instant::now() + EXIT_PATIENCE));
-        }
-    }
-    if cfg!(not(shuttle)) && REGISTRATIONS.fetch_add(1, Ordering::Relaxed) < MOST_REGISTRATIONS {
-        // SAFETY: the handler takes nothing and cannot unwind.
-        unsafe { libc::atexit(at_exit) };
+fn send_all_at_exit() {
+    let started = with_started(std::mem::take).unwrap_or_default();
+    let open = started.iter().filter_map(Weak::upgrade);
+    for shared in open.filter(|shared| shared.process.check().is_ok()) {
+        shared.close(Some(Instant::now() + EXIT_PATIENCE));
     }
 }

@@ -6,13 +6,16 @@
 //! [demands](Lanes::demand) it, or when the [`Flusher`] finds that it has waited long enough.
 
 mod chains;
+mod cuts;
 mod flusher;
+mod pace;
 mod runs;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+pub(super) use chains::Chains;
 pub(in crate::runtime) use flusher::Flusher;
 
 use super::guard::add;
@@ -27,7 +30,7 @@ const SAFE_BACKLOG: u64 = 192;
 #[derive(Default)]
 pub(super) struct Batch {
     runs: runs::Runs,
-    chains: chains::Chains,
+    credit: chains::Credit,
     /// The number of the current run's first operation.
     first: u64,
     /// Whether all of the current run's operations so far are held.
@@ -116,10 +119,16 @@ impl Lane {
         if self.demanded.load(Ordering::Relaxed) < number {
             self.demanded.store(number, Ordering::Relaxed);
         }
+        if (self.finished() + 1..self.latest().number).contains(&number)
+            && self.batches()
+            && let Some(mut batch) = self.batch.try_lock()
+        {
+            batch.runs.cuts.add(number);
+        }
         self.enqueued() >= number
     }
 
-    /// Frees the graphs of a lane whose work has finished, unless it is in use.
+    /// Frees what a lane whose work has finished has learnt, unless it is in use.
     pub(super) fn forget_runs(&self) {
         if let Some(mut batch) = self.batch.try_lock()
             && batch.held.is_empty()
@@ -149,10 +158,10 @@ impl Batcher<'_> {
             }
             batch.first = number;
             // A stalled queue may fill up, and would then block whichever thread came to send.
-            batch.is_holding = batch.runs.keeps_pace() && !lanes.backend.may_be_stalled();
+            batch.is_holding = batch.runs.pace.may_hold() && !lanes.backend.may_be_stalled();
         }
         let is_expected =
-            batch.runs.push(offer.pattern, offer.bytes, offer.operation.is_library_call());
+            batch.runs.push(number, offer.pattern, offer.bytes, offer.operation.is_library_call());
         let holds = is_expected
             && batch.is_holding
             && offer.flusher.is_some_and(|flusher| self.prepare_to_hold(flusher, clock));
@@ -177,7 +186,7 @@ impl Batcher<'_> {
             if batch.since.is_none() && !flusher.watch(self.lane.index) {
                 return false;
             }
-            batch.since = Some(Instant::now());
+            batch.runs.pace.note_holding(*batch.since.insert(Instant::now()));
             batch.clock.assign(clock);
         }
         true
@@ -192,7 +201,8 @@ impl Batcher<'_> {
             self.send(self.batch.runs.known());
         }
         if self.batch.runs.end() {
-            flusher::send_all_at_exit();
+            // The run has been issued eagerly by now, so its libraries have registered their exit handlers.
+            crate::base::exit::renew();
         }
     }
 
@@ -205,7 +215,7 @@ impl Batcher<'_> {
     fn send_late(&mut self) {
         match (self.try_send(), self.batch.runs.known()) {
             (true, Some(_)) => self.end_run(),
-            (true, None) => self.batch.runs.note_lateness(),
+            (true, None) => self.batch.runs.pace.note_cutting_short(),
             (false, _) => {}
         }
     }
@@ -234,13 +244,17 @@ impl Batcher<'_> {
             return;
         }
         let (backend, count) = (&lanes.backend, batch.held.len() as u64);
-        let prepared = run.and_then(|run| batch.chains.prepare(backend, run, &batch.held));
-        let chain = prepared.as_ref().map(|prepared| prepared.chain);
+        let (at, (level, cost), mut launches) = (Instant::now(), batch.runs.level_and_cost(), 0);
+        let prepared = run.and_then(|run| {
+            lanes.chains.prepare(backend, (lane.index, run), &batch.held, &mut batch.credit)
+        });
+        let chain = prepared.as_ref().and_then(chains::Prepared::chain);
         // SAFETY: the promise made to `offer` holds until the steps have finished, since nobody can
         // learn that they have before they are enqueued.
         match unsafe { lane.queue.enqueue_steps(&mut batch.held, chain) } {
             Ok(replayed) => {
                 if let Some(prepared) = prepared.filter(|_| replayed) {
+                    launches = cost;
                     add(&lane.replayed, count);
                     match prepared.patched {
                         Some(patched) => add(&lane.patched, patched as u64),
@@ -251,6 +265,8 @@ impl Batcher<'_> {
             // The calls that issued the steps have returned, so only the device can report this.
             Err(cause) => _ = backend.fault().set(cause),
         }
+        let held_for = at - batch.since.unwrap_or(at);
+        batch.runs.pace.note_sending(pace::Sent { at, held_for, launches, level });
         let last = lane.latest().number;
         if lanes.is_shared() || lane.event_wanted.swap(false, Ordering::Relaxed) {
             // An event that is missing is recorded when it is needed, and that reports the error.

@@ -10,24 +10,19 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
 
+use super::cuts::Cuts;
+use super::pace::Pace;
+
 /// A graph of fewer launches gains nothing.
 const SHORTEST: usize = 4;
 /// A library call takes the host as long as so many launches.
-const LIBRARY_COST: usize = 3;
-/// The least length doubles this often, from `SHORTEST`, while the device has work.
-const TOP_LEVEL: u32 = 3;
+pub(super) const LIBRARY_COST: usize = 3;
 /// A run ends once its operands add up to this. A consumer waits for the whole of its producer's run,
 /// and operations on so much memory gain little from a graph.
 const MOST_BYTES: usize = 1 << 30;
 /// All that has been learnt is forgotten when there are more runs or prefixes than these.
 const MOST_SEEN: usize = 4096;
 const MOST_PREFIXES: usize = 32_768;
-/// What a run that is not issued in time adds to the lateness. One that is takes 1 away.
-const LATE: u32 = 4;
-/// At this lateness runs get shorter, and if they are as short as can be, none is held for a while.
-const TOO_LATE: u32 = 8 * LATE;
-/// Runs get longer again, or are held again, after so many have ended.
-const PROBATION: u32 = 1024;
 
 #[derive(Default)]
 pub(super) struct Runs {
@@ -39,7 +34,10 @@ pub(super) struct Runs {
     seen: HashMap<u64, u8, FixedState>,
     /// The prefixes of the runs that have been seen twice.
     expected: HashSet<u64, FixedState>,
-    pace: Pace,
+    /// The hash of the last run if that was cut, so that the next is not cut for beginning in the same way.
+    salt: u64,
+    pub cuts: Cuts,
+    pub pace: Pace,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,18 +49,12 @@ struct Run {
     bytes: usize,
     /// What issuing it eagerly takes, in launches.
     cost: usize,
+    /// The number of its last operation.
+    last: u64,
     is_complete: bool,
+    is_cut: bool,
     /// Whether no run that repeats starts like this one.
     is_new: bool,
-}
-
-/// Shortens the runs of a program that issues too slowly to complete them in time.
-#[derive(Default)]
-struct Pace {
-    /// How many of the top levels are not used. Past `TOP_LEVEL`, nothing is held.
-    barred_levels: u32,
-    lateness: u32,
-    since_change: u32,
 }
 
 impl Runs {
@@ -75,21 +67,22 @@ impl Runs {
         self.current.is_complete
     }
 
-    /// Whether an operation that is expected is also worth holding back.
-    pub fn keeps_pace(&self) -> bool {
-        self.pace.barred_levels <= TOP_LEVEL
+    /// The level of the current run, and how many launches it would take to issue eagerly.
+    pub fn level_and_cost(&self) -> (u32, usize) {
+        (self.level, self.current.cost)
     }
 
     /// Makes the next runs short, so that a device that has run out of work gets some soon.
     pub fn start_short(&mut self) {
-        self.level = 0;
+        (self.level, self.salt) = (0, 0);
     }
 
     /// Adds an operation to the current run, and says whether a run that repeats starts in this way.
     #[inline]
-    pub fn push(&mut self, pattern: u64, bytes: usize, is_library_call: bool) -> bool {
+    pub fn push(&mut self, number: u64, pattern: u64, bytes: usize, is_library_call: bool) -> bool {
         let (run, hasher) = (&mut self.current, FixedState::default());
-        let before = if self.prefixes.is_empty() { self.level.into() } else { run.hash };
+        let before =
+            if self.prefixes.is_empty() { self.salt ^ u64::from(self.level) } else { run.hash };
         run.hash = hasher.hash_one((before, pattern));
         run.context = (run.context << 16) | (pattern >> 48);
         run.bytes = run.bytes.saturating_add(bytes);
@@ -99,7 +92,9 @@ impl Runs {
         let (len, least) = (self.prefixes.len(), SHORTEST << self.level);
         let priority = if len < SHORTEST { 0 } else { hasher.hash_one(run.context) };
         run.highest_priority = run.highest_priority.max(priority);
-        run.is_complete = (len >= least && priority == run.highest_priority)
+        (run.last, run.is_cut) = (number, self.cuts.pass(number, run.hash));
+        run.is_complete = run.is_cut
+            || (len >= least && priority == run.highest_priority)
             || len == 2 * least
             || run.bytes > MOST_BYTES;
         run.is_new = run.is_new || !self.expected.contains(&run.hash);
@@ -110,15 +105,6 @@ impl Runs {
     pub fn known(&self) -> Option<u64> {
         let Run { hash, is_new, .. } = self.current;
         (!is_new && self.seen.get(&hash) == Some(&2)).then_some(hash)
-    }
-
-    /// Notes that the operations that were held could not wait for the end of their run.
-    pub fn note_lateness(&mut self) {
-        let pace = &mut self.pace;
-        pace.lateness += LATE + 1;
-        if pace.lateness >= TOO_LATE {
-            *pace = Pace { barred_levels: pace.barred_levels + 1, ..Pace::default() };
-        }
     }
 
     /// Ends the current run, and says whether it is expected from now on but was not before.
@@ -135,9 +121,10 @@ impl Runs {
                 self.expected.extend(&self.prefixes);
             }
             self.pace.count_run();
-            let top = TOP_LEVEL.saturating_sub(self.pace.barred_levels);
-            self.level = top.min(self.level + 1);
+            self.level = self.pace.top_level().min(self.level + 1);
         }
+        self.cuts.end_run(self.current.last);
+        self.salt = if self.current.is_cut { hash } else { 0 };
         self.abandon();
         is_learnt
     }
@@ -149,16 +136,6 @@ impl Runs {
     }
 }
 
-impl Pace {
-    fn count_run(&mut self) {
-        self.lateness = self.lateness.saturating_sub(1);
-        self.since_change += 1;
-        if self.since_change == PROBATION {
-            (self.barred_levels, self.since_change) = (self.barred_levels.saturating_sub(1), 0);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -166,8 +143,8 @@ mod tests {
     /// Feeds patterns, and gives the length of each run with its hash, if it was known.
     fn feed(runs: &mut Runs, patterns: impl Iterator<Item = u64>) -> Vec<(usize, Option<u64>)> {
         let mut ended = Vec::new();
-        for pattern in patterns {
-            runs.push(FixedState::default().hash_one(pattern), 0, false);
+        for (number, pattern) in (1..).zip(patterns) {
+            runs.push(number, FixedState::default().hash_one(pattern), 0, false);
             if runs.is_complete() {
                 ended.push((runs.prefixes.len(), runs.known()));
                 runs.end();
@@ -199,7 +176,9 @@ mod tests {
             feed(&mut runs, passes(200.max(4000 / period)));
             let ended = feed(&mut runs, passes(100));
             assert!(ended.iter().all(|(_, known)| known.is_some()), "period {period}");
-            let steps: usize = ended.into_iter().collect::<HashSet<_>>().iter().map(|r| r.0).sum();
+            let distinct = ended.into_iter().collect::<HashSet<_>>();
+            let steps: usize = distinct.iter().map(|run| run.0).sum();
+            assert!(distinct.len() <= crate::backend::Chain::MOST, "period {period}");
             assert!(
                 steps <= super::super::chains::MOST_STEPS,
                 "period {period} takes {steps} steps"
@@ -215,7 +194,7 @@ mod tests {
             let mut runs = Runs::default();
             let mut pass = || {
                 runs.start_short();
-                calls.iter().for_each(|&is_library_call| _ = runs.push(7, 0, is_library_call));
+                calls.iter().for_each(|&is_library_call| _ = runs.push(1, 7, 0, is_library_call));
                 runs.end()
             };
             assert_eq!([pass(), pass()], [false, is_learnt], "{calls:?}");
@@ -231,18 +210,15 @@ mod tests {
     }
 
     #[test]
-    fn late_runs_get_shorter_then_stop_being_held_and_recover() {
+    fn a_run_ends_at_an_operation_that_was_asked_for_and_the_next_does_not() {
         let mut runs = Runs::default();
-        let mut lengths = Vec::new();
-        while runs.keeps_pace() {
-            lengths.extend(feed(&mut runs, [7].into_iter()).iter().map(|(len, _)| *len));
-            if runs.prefixes.len() == 1 {
-                runs.note_lateness();
-            }
-        }
-        lengths.dedup();
-        assert_eq!(lengths, [4, 8, 16, 32, 16, 8, 4]);
-        let ended = feed(&mut runs, std::iter::repeat_n(7, 100_000));
-        assert!(runs.keeps_pace() && ended.last().is_some_and(|(len, _)| *len == 32));
+        let lengths = |runs: &mut Runs| {
+            runs.start_short();
+            Vec::from_iter(feed(runs, std::iter::repeat_n(7, 70)).iter().map(|(len, _)| *len))
+        };
+        assert_eq!(lengths(&mut runs), [4, 8, 16, 32]);
+        runs.abandon();
+        [12, 30].into_iter().for_each(|number| runs.cuts.add(number));
+        assert_eq!(lengths(&mut runs), [4, 8, 16, 2, 32]);
     }
 }

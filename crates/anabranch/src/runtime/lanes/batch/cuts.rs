@@ -1,0 +1,47 @@
+//! The places inside runs at which a consumer has been found waiting.
+//!
+//! A run leaves one event, at its end. So where another lane or the host has asked for an operation in the
+//! middle of a run, later runs that begin in the same way end at that operation.
+
+use std::collections::HashSet;
+
+use foldhash::fast::FixedState;
+
+/// How many of a lane's latest operations can be traced to their places.
+const RECENT: usize = 1024;
+/// All places are forgotten after so many runs, or when there are so many, since the consumers may be gone.
+const MOST_RUNS: u32 = 8192;
+const MOST_PLACES: usize = 4096;
+
+/// A place is the hash of a run up to an operation.
+#[derive(Default)]
+pub(super) struct Cuts {
+    /// The number and the place of each operation, at its number modulo [`RECENT`].
+    recent: Vec<(u64, u64)>,
+    places: HashSet<u64, FixedState>,
+    runs: u32,
+}
+
+impl Cuts {
+    /// Notes the place of an operation, and says whether its run must end there.
+    #[inline]
+    pub fn pass(&mut self, number: u64, place: u64) -> bool {
+        self.recent.resize(RECENT, (0, 0));
+        self.recent[number as usize % RECENT] = (number, place);
+        !self.places.is_empty() && self.places.contains(&place)
+    }
+
+    /// Notes that a run has ended with this operation, so that a consumer of it waits for no other.
+    pub fn end_run(&mut self, last: u64) {
+        self.recent.get_mut(last as usize % RECENT).into_iter().for_each(|entry| entry.0 = 0);
+        self.runs += 1;
+        if self.runs == MOST_RUNS || self.places.len() >= MOST_PLACES {
+            (self.places, self.runs) = Default::default();
+        }
+    }
+
+    pub fn add(&mut self, number: u64) {
+        let entry = self.recent.get(number as usize % RECENT).filter(|entry| entry.0 == number);
+        self.places.extend(entry.map(|entry| entry.1));
+    }
+}
