@@ -2,13 +2,15 @@
 //!
 //! [`programs`] runs random programs on a device and compares each with a sequential model that
 //! shares no code with the runtime. [`numerics`] checks the results of each library, and [`shapes`]
-//! those of products and convolutions at random shapes.
+//! those of products and convolutions at random shapes. [`loops`] compares automatic graphs of such calls
+//! with eager results.
 //!
 //! Its items are public only for the other crates of this project, and may change in any release.
 
 mod ballast;
 mod generate;
 mod listing;
+mod loops;
 mod model;
 mod numeric;
 mod program;
@@ -23,6 +25,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anabranch::Config;
+pub use loops::{LoopReport, loops};
 pub use numeric::{Verdict, check as numerics};
 pub use shapes::{ShapeReport, shapes};
 
@@ -46,7 +49,7 @@ pub struct Report {
     pub failures: Vec<Failure>,
 }
 
-/// A program or a random shape that failed.
+/// A program, a loop or a random shape that failed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Failure {
@@ -55,6 +58,7 @@ pub struct Failure {
     /// What went wrong in `listing`.
     pub problem: String,
     /// The program's steps, or the case. The first failure is cut down to the least that still fails.
+    /// For a loop, the pass that failed and the one before it.
     pub listing: String,
 }
 

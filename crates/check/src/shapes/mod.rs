@@ -1,13 +1,13 @@
 //! Compares products, convolutions, their gradients and attention at random shapes with plain loops.
 
 mod attention;
-mod case;
+pub(crate) mod case;
 mod data;
 mod generate;
 mod reference;
 mod run;
 mod shrink;
-mod stored;
+pub(crate) mod stored;
 #[cfg(test)]
 mod tests;
 

@@ -2,7 +2,7 @@ mod coverage;
 mod hostile;
 mod meaning;
 mod shrinking;
-mod teeth;
+pub mod teeth;
 mod waits;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

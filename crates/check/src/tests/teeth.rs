@@ -21,8 +21,8 @@ fn tight_seeds() -> impl Iterator<Item = u64> + Clone {
     })
 }
 
-/// `work` runs only the programs of [`tight_seeds`].
-fn without<R>(rule: Rule, work: impl FnOnce() -> R) -> R {
+/// `work` runs only the programs of [`tight_seeds`], unless the lack of `rule` causes no race.
+pub fn without<R>(rule: Rule, work: impl FnOnce() -> R) -> R {
     struct Restores;
 
     impl Drop for Restores {
