@@ -3,7 +3,7 @@
 //! [`programs`] runs random programs on a device and compares each with a sequential model that
 //! shares no code with the runtime. [`numerics`] checks the results of each library, and [`shapes`]
 //! those of products and convolutions at random shapes. [`loops`] compares automatic graphs of such calls
-//! with eager results.
+//! with eager results. A [`Neighbour`] runs all this beside other CUDA code.
 //!
 //! Its items are public only for the other crates of this project, and may change in any release.
 
@@ -12,6 +12,7 @@ mod generate;
 mod listing;
 mod loops;
 mod model;
+mod neighbour;
 mod numeric;
 mod program;
 mod rig;
@@ -26,6 +27,7 @@ use std::time::Duration;
 
 use anabranch::Config;
 pub use loops::{LoopReport, loops};
+pub use neighbour::{Neighbour, NeighbourReport, Tally};
 pub use numeric::{Verdict, check as numerics};
 pub use shapes::{ShapeReport, shapes};
 
