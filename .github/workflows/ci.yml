@@ -16,7 +16,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:
-      # The API snapshot and the expected compiler errors depend on this version.
+      # The expected compiler errors depend on this version.
       RUSTUP_TOOLCHAIN: 1.95.0
     steps:
       - uses: actions/checkout@v5

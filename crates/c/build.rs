@@ -3,8 +3,8 @@
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
-        // The interface only grows, so this number stays. The library's threads and exit handlers
-        // outlive a `dlclose`, so it is never unloaded.
+        // This number changes only with a break of the binary interface. The library's threads and exit
+        // handlers outlive a `dlclose`, so it is never unloaded.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libanabranch.so.0,-z,nodelete");
     }
 }

@@ -1,4 +1,4 @@
-# The interface only grows, so this version serves whoever asks for an earlier one.
+# No release has broken the C interface, so this version serves whoever asks for an earlier one.
 set(PACKAGE_VERSION "@VERSION@")
 if(NOT PACKAGE_FIND_VERSION VERSION_GREATER PACKAGE_VERSION)
   set(PACKAGE_VERSION_COMPATIBLE TRUE)

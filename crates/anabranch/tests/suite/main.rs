@@ -48,7 +48,6 @@ mod progress;
 mod random;
 mod raw;
 mod reentry;
-mod released;
 mod sizes;
 mod streams;
 #[cfg(feature = "tensorflow")]
