@@ -23,6 +23,8 @@ pub struct Loop {
     pub result_bytes: usize,
     /// How many passes are issued before the host waits.
     pub passes_per_wait: usize,
+    /// How many library calls get new arguments at once. A stream patches a graph only if few have changed.
+    changes_per_pass: usize,
     /// The latest pass.
     steps: Vec<Step>,
     rng: Rng,
@@ -62,7 +64,8 @@ impl Loop {
         }
         let steps = sites.iter().map(|site| site.place(site.forms[0], &mut rng)).collect();
         let passes_per_wait = if seed == 0 { 1 } else { pick(&mut rng, &[1, 1, 1, 2, 8]) };
-        Self { sites, result_bytes: end, passes_per_wait, steps, rng }
+        let changes_per_pass = if seed % 8 == 5 { 2 } else { 1 };
+        Self { sites, result_bytes: end, passes_per_wait, changes_per_pass, steps, rng }
     }
 
     /// The number of the step that owns this byte of the array of results.
@@ -84,14 +87,7 @@ impl Loop {
                 self.detour(equal)
             }
             12 => self.every_form(),
-            13..16 => {
-                let (site, count) = (self.rng.usize(..self.sites.len()), self.rng.usize(8..30));
-                self.arguments(site..site + 1, count)
-            }
-            _ => {
-                let count = self.rng.usize(30..150);
-                self.arguments(0..self.sites.len(), count)
-            }
+            _ => self.arguments(),
         }
     }
 
@@ -109,7 +105,7 @@ impl Loop {
         let mut changed = steps.clone();
         changed[at] = sites[at].place(form, rng);
         passes.extend(vec![changed.clone(); rng.usize(1..=4)]);
-        if rng.u8(..8) == 0 {
+        if rng.u8(..16) == 0 {
             *steps = changed;
         }
         passes
@@ -123,13 +119,18 @@ impl Loop {
         (0..count).map(|_| sites.iter().map(&mut step).collect()).collect()
     }
 
-    /// Passes in which some steps get new arguments, but keep their plans.
-    fn arguments(&mut self, which: std::ops::Range<usize>, count: usize) -> Vec<Vec<Step>> {
+    /// Passes in which the built-ins and a few library calls get new arguments, but keep their plans.
+    fn arguments(&mut self) -> Vec<Vec<Step>> {
+        let Self { sites, steps, rng, changes_per_pass, .. } = self;
+        let (mut calls, builtins): (Vec<_>, Vec<_>) =
+            (0..steps.len()).partition(|&at| steps[at].form.is_library_call());
+        let count = rng.usize(30..150);
         let pass = |_| {
-            for at in which.clone() {
-                self.sites[at].vary(&mut self.steps[at], &mut self.rng);
+            rng.shuffle(&mut calls);
+            for &at in calls[..*changes_per_pass].iter().chain(&builtins) {
+                sites[at].vary(&mut steps[at], rng);
             }
-            self.steps.clone()
+            steps.clone()
         };
         (0..count).map(pass).collect()
     }
