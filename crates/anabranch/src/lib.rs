@@ -40,7 +40,8 @@ pub use api::kernel::{
     OutMap, OutPaged, OutTable, Parameter, Signature, TensorMap,
 };
 pub use api::ops::{
-    Attention, AttentionInputs, Broadcast, Comparison, Conv2d, Epilogue, Matmul, Mismatch, Rng,
+    Attention, AttentionInputs, Broadcast, Comparison, Conv2d, Epilogue, LibraryCall, Matmul,
+    Mismatch, Rng,
 };
 pub use api::profile::{ProfileRange, Profiler};
 pub use api::stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup};

@@ -18,7 +18,7 @@ mod tiny;
 mod training;
 mod transfer;
 
-use anabranch::Config;
+use anabranch::{Config, Tuning};
 use anyhow::Result;
 pub use awkward::AWKWARD_ROWS;
 use eager::Passes;
@@ -40,6 +40,17 @@ pub struct Row {
     pub name: &'static str,
     /// Sets the work up and checks it.
     pub prepare: fn(&Config) -> Result<Sampler>,
+}
+
+/// `config` with this mode of `tuning`, unless the user has chosen one with `ANABRANCH_TUNING`.
+///
+/// The rows are meant to run with `Tuning::Quick`, since their peers tune too.
+pub fn with_tuning(mut config: Config, tuning: Tuning) -> Config {
+    let chosen = std::env::var("ANABRANCH_TUNING").is_ok_and(|mode| !mode.trim().is_empty());
+    if !chosen {
+        config.tuning = tuning;
+    }
+    config
 }
 
 /// This row needs NVRTC, and so runs only if it is named.

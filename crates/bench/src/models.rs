@@ -55,7 +55,6 @@ impl Case {
     }
 }
 
-/// The capture tunes the plans, which `eager` passes then use too.
 pub(crate) fn resnet50(config: &Config, batch: usize, eager: bool) -> Result<Sampler> {
     let case = Case::new(config, batch)?;
     let (mut graph, stream) = (case.graph()?, case.network.device().streams().compute());

@@ -48,7 +48,7 @@ impl Stepper {
     }
 }
 
-/// A stepper that has reached the `expected` loss. The capture tunes the plans for eager steps too.
+/// A stepper that has reached the `expected` loss.
 fn checked(config: &Config, tf32: bool, eager: bool, expected: f32) -> Result<Stepper> {
     let (mut cnn, batch) = prepared(config.clone(), tf32)?;
     let stream = cnn.device().streams().compute();

@@ -43,6 +43,24 @@
 // `strides` counts. Otherwise a batch's matrices follow one another.
 #define ANABRANCH_MATMUL_STRIDED 8
 
+// The call's epilogue has a bias.
+#define ANABRANCH_PREPARE_BIAS 1
+
+// It has a residual.
+#define ANABRANCH_PREPARE_RESIDUAL 2
+
+// It ends with ReLU.
+#define ANABRANCH_PREPARE_RELU 4
+
+// It ends with GELU.
+#define ANABRANCH_PREPARE_GELU 8
+
+// The call is anabranch_conv2d_backward_data.
+#define ANABRANCH_PREPARE_BACKWARD_DATA 16
+
+// The call is anabranch_conv2d_backward_filter.
+#define ANABRANCH_PREPARE_BACKWARD_FILTER 32
+
 // Each node follows the one before it, whatever they read and write.
 #define ANABRANCH_CAPTURE_IN_ORDER 1
 
@@ -564,6 +582,20 @@ anabranch_status anabranch_matmul(const struct anabranch_stream *stream,
                                   float beta,
                                   struct anabranch_view c,
                                   const struct anabranch_epilogue *epilogue);
+
+// Plans and tunes a call of anabranch_matmul, whose views start at multiples of 256 bytes, ahead of its first
+// use. `flags` are ANABRANCH_PREPARE flags. The result is stored for later runs. A shape that is already in use
+// keeps its plan. Any thread may call this, also during a capture.
+anabranch_status anabranch_prepare_matmul(const struct anabranch_device *device,
+                                          const struct anabranch_matmul_desc *desc,
+                                          float alpha,
+                                          float beta,
+                                          uint32_t flags);
+
+// The same for anabranch_conv2d, or for the gradient that `flags` name.
+anabranch_status anabranch_prepare_conv2d(const struct anabranch_device *device,
+                                          const struct anabranch_conv2d_desc *desc,
+                                          uint32_t flags);
 
 // Records, without running it, the work that `body` issues to this device on any stream. Each node depends
 // only on what it reads and writes, and an array that is made and freed inside is a temporary.

@@ -701,6 +701,19 @@ class Device {
     return {detail::ask<anabranch_stream*>(here, anabranch_stream_borrow, get(), cuda_stream), shared_};
   }
 
+  // Plans and tunes a call on arrays of T ahead of its first use. `with` has ANABRANCH_PREPARE flags.
+  template <class T>
+  void prepare(Matmul product, std::uint32_t with = 0, Here here = Here()) const {
+    product.element = TypeOf<T>::value;
+    check(anabranch_prepare_matmul(get(), &product, product.alpha, product.beta, with), here);
+  }
+
+  template <class T>
+  void prepare(Conv2d conv, std::uint32_t with = 0, Here here = Here()) const {
+    conv.element = TypeOf<T>::value;
+    check(anabranch_prepare_conv2d(get(), &conv, with), here);
+  }
+
   template <class T>
   PinnedArray<T> pinned(std::size_t len, Here here = Here()) const {
     const std::size_t bytes = detail::bytes_of<T>(len, here);

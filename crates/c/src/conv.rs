@@ -35,7 +35,9 @@ growing!(anabranch_conv2d_desc);
 
 /// # Safety
 /// The header's contract.
-unsafe fn described(desc: *const anabranch_conv2d_desc) -> Outcome<(anabranch_type, Conv2d)> {
+pub(crate) unsafe fn described(
+    desc: *const anabranch_conv2d_desc,
+) -> Outcome<(anabranch_type, Conv2d)> {
     // SAFETY: the caller's promise.
     let desc = unsafe { Growing::read(desc)? };
     check_flags(desc.flags, ANABRANCH_CONV_NHWC | ANABRANCH_CONV_TF32)?;

@@ -39,7 +39,7 @@ pub struct anabranch_matmul_desc {
 growing!(anabranch_matmul_desc);
 
 impl anabranch_matmul_desc {
-    fn product(&self) -> Outcome<Matmul> {
+    pub(crate) fn product(&self) -> Outcome<Matmul> {
         let Self { flags, m, n, k, leading, strides, .. } = *self;
         check_flags(flags, 2 * ANABRANCH_MATMUL_STRIDED - 1)?;
         let has = |flag: u32| flags & flag != 0;

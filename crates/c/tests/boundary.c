@@ -96,6 +96,8 @@ static void null_is_refused(void) {
   NULL_FAILS(anabranch_conv2d_backward_data(stream, &CONV, all, all, none));
   NULL_FAILS(anabranch_conv2d_backward_filter(stream, &CONV, all, all, none));
   NULL_FAILS(anabranch_conv2d_backward_bias(stream, &CONV, all, none));
+  NULL_FAILS(anabranch_prepare_matmul(NULL, &PRODUCT, 1, 0, 0));
+  NULL_FAILS(anabranch_prepare_conv2d(device, NULL, 0));
   NULL_FAILS(anabranch_capture(device, 0, NULL, NULL, &graph));
   NULL_FAILS(anabranch_replay(stream, NULL));
   NULL_FAILS(anabranch_profiler_start(device, NULL));
@@ -159,6 +161,10 @@ static void bad_values_are_named(void) {
   FAILS(anabranch_matmul(stream, &product, 1, all, all, 0, small, NULL), INVALID_ARGUMENT, "int32");
   product.flags = 16;
   FAILS(anabranch_matmul(stream, &product, 1, all, all, 0, small, NULL), INVALID_ARGUMENT, "0x10");
+  FAILS(anabranch_prepare_matmul(device, &PRODUCT, 1, 0, ANABRANCH_PREPARE_BACKWARD_DATA), INVALID_ARGUMENT, "0x10");
+  const uint32_t gradient = ANABRANCH_PREPARE_BACKWARD_DATA;
+  FAILS(anabranch_prepare_conv2d(device, &CONV, gradient | ANABRANCH_PREPARE_BIAS), INVALID_ARGUMENT, "epilogue");
+  FAILS(anabranch_prepare_conv2d(device, &CONV, gradient | gradient << 1), INVALID_ARGUMENT, "both gradients");
 
   const anabranch_argument arguments[] = {anabranch_reads(all), anabranch_value(bytes, 4), {0}};
   FAILS(anabranch_launch(stream, add, &GRID, arguments, 2), INVALID_ARGUMENT, "[8, 4]");

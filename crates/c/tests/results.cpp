@@ -166,6 +166,7 @@ void products_match_the_definition(const Device& device) {
     const auto on_a = stream.array_from(a), on_bias = stream.array_from(bias),
                on_residual = stream.array_from(residual);
     auto on_c = stream.array_from(c);
+    device.prepare<float>(p, ANABRANCH_PREPARE_BIAS | ANABRANCH_PREPARE_RESIDUAL | ANABRANCH_PREPARE_RELU);
     stream.matmul(p, on_a.slice(offset, a.size() - offset), stream.array_from(b), on_c,
                   {on_bias, on_residual, ANABRANCH_ACTIVATION_RELU});
     for (size_t at = 0; at < p.batch * p.m * p.n; ++at) {
@@ -242,6 +243,8 @@ void convolutions_match_the_definition(const Device& device) {
     const auto on_bias = stream.array_from(bias);
     auto on_y = stream.alloc<float>(y.size()), on_dx = stream.alloc<float>(x.size());
     auto on_dw = stream.alloc<float>(w.size()), on_db = stream.alloc<float>(db.size());
+    device.prepare<float>(conv, ANABRANCH_PREPARE_BIAS);
+    device.prepare<float>(conv, ANABRANCH_PREPARE_BACKWARD_FILTER);
     stream.conv2d(conv, on_x, on_w, on_y, {on_bias});
     stream.conv2d_backward_data(conv, on_dy, on_w, on_dx);
     stream.conv2d_backward_filter(conv, on_dy, on_x, on_dw);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anabranch::StreamMerge;
+use anabranch::{StreamMerge, Tuning};
 use anabranch_bench::{PTX_ROW, ROWS, SERVER_ROWS, medians, round_trip};
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let device = options::open_for_networks(args.device.config()?)?;
+    let device = options::open_for_networks(args.device.config_with(Tuning::Quick)?)?;
     let (mut config, name) = (device.config().clone(), device.info().name.clone());
     config.device = device.info().id;
     drop(device);

@@ -6,7 +6,7 @@ mod weights;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
 
-use anabranch::Pending;
+use anabranch::{Pending, Tuning};
 use anabranch_models::{Classifier, Precision, ResNet};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -55,7 +55,7 @@ enum Float {
 type Decoded = (String, Result<Vec<u8>>);
 
 pub fn run(args: Args) -> Result<()> {
-    let device = options::open_for_networks(args.options.config()?)?;
+    let device = options::open_for_networks(args.options.config_with(Tuning::Quick)?)?;
     let (precision, type_name) = match args.precision {
         Float::F32 => (Precision::F32, "f32"),
         Float::F16 => (Precision::F16, "f16"),

@@ -8,7 +8,7 @@ mod template;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anabranch::{Device, ErrorKind, bf16};
+use anabranch::{Device, ErrorKind, Tuning, bf16};
 use anabranch_models::{GenerateOptions, Llama, LlamaConfig, LlamaError, LlamaFloat};
 use anyhow::Result;
 use chat::Chat;
@@ -67,7 +67,8 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let device = options::open_for_dense_networks(args.options.config()?)?;
+    // Only the captured step is worth tuning: each length of prompt has shapes of its own, which run once.
+    let device = options::open_for_dense_networks(args.options.config_with(Tuning::Adaptive)?)?;
     let folder = files::locate(&args.model)?;
     match args.precision {
         Float::F32 => generate::<f32>(&args, &device, &folder, "f32"),

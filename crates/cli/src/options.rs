@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anabranch::formats::tensorflow::{self, Encoding, MessageType};
-use anabranch::{Config, Device, DeviceSelector, Probe};
+use anabranch::{Config, Device, DeviceSelector, Probe, Tuning};
 use anyhow::{Context, Result, ensure};
 
 /// Options override the file, which overrides the `ANABRANCH_*` variables.
@@ -36,7 +36,12 @@ impl DeviceOptions {
         Ok(config)
     }
 
-    /// Opens the device with those settings.
+    /// The settings with this mode of `tuning`, unless `ANABRANCH_TUNING` names one.
+    pub fn config_with(&self, tuning: Tuning) -> Result<Config> {
+        Ok(anabranch_bench::with_tuning(self.config()?, tuning))
+    }
+
+    /// Opens the device with the settings of [`config`](Self::config).
     pub fn open(&self) -> Result<Device> {
         open(self.config()?)
     }

@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     // Other ranks learn only after joining whether they have a file to write.
     let destination = |wanted| args.save.as_deref().filter(|_| wanted).map(Destination::new);
     destination(place.rank == 0).transpose()?;
-    let mut config = args.device.config()?;
+    let mut config = args.device.config_with(Tuning::Quick)?;
     config.device = place.device(config.device)?;
     if args.deterministic {
         config.tuning = Tuning::Deterministic;

@@ -11,7 +11,7 @@ mod scaling;
 
 use std::time::Duration;
 
-use anabranch::{Config, Device, DeviceSelector};
+use anabranch::{Config, Device, DeviceSelector, Tuning};
 use anabranch_bench::eager::Passes;
 use anabranch_bench::{self as bench, AWKWARD_ROWS, ROWS, SERVER_ROWS, Sampler, medians};
 use anyhow::{Context, Result, ensure};
@@ -40,7 +40,7 @@ fn main() -> Result<()> {
         .chain(["scaling", "memory", "new_shapes"])
         .collect();
     ensure!(chosen.iter().all(|name| names.contains(&name.as_str())), "the rows are {names:?}");
-    let config = Config::from_env()?;
+    let config = bench::with_tuning(Config::from_env()?, Tuning::Quick);
     let device = Device::open(config.clone())?;
     let gpu = device.is_gpu();
     ensure!(
@@ -96,7 +96,7 @@ fn main() -> Result<()> {
         println!("{:18}{:.2}", "its bandwidth", LLAMA_1B_GIB * per_gib / time);
     }
     if wanted("new_shapes") {
-        let mut times = bench::new_shapes(&config)?;
+        let mut times = bench::new_shapes(&Config::from_env()?)?;
         let first = times.remove(0);
         times.sort_by(f64::total_cmp);
         let [median, ninety_ninth, slowest] =

@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use super::{Backend, Either, Kept, Queue, Scalar, Shared, Work, cuda};
 use crate::base::config::Tuning;
-use crate::base::error::Outcome;
+use crate::base::error::{Cause, Outcome};
 use crate::base::shape::{Activation, ElementKind};
 
 /// A value for each operand that any problem has, at the places below.
@@ -93,7 +93,7 @@ impl Problem {
         (0..has.len()).filter(move |&operand| has[operand])
     }
 
-    pub(super) fn kinds(&self) -> PerOperand<ElementKind> {
+    pub fn kinds(&self) -> PerOperand<ElementKind> {
         let (result, scale, index) = (self.result_kind, ElementKind::F32, ElementKind::I32);
         [
             self.kind,
@@ -111,7 +111,7 @@ impl Problem {
     }
 
     /// The length of each operand, which is 0 for one that the problem lacks.
-    pub(super) fn lens(&self) -> PerOperand<usize> {
+    pub fn lens(&self) -> PerOperand<usize> {
         let [a, b, out, bias] = self.work.lens();
         let [batch, table] = match self.work {
             Work::Attention(s) => [s.batch, s.batch * s.table_len()],
@@ -142,11 +142,42 @@ pub(crate) struct PlanRequest {
 }
 
 impl PlanRequest {
-    /// The request to make when memory is short, in which case there is none for tuning either.
-    pub fn within(self, workspace_limit: usize) -> Self {
-        let tuning = if self.tuning == Tuning::Deterministic { self.tuning } else { Tuning::Off };
-        Self { tuning, workspace_limit, ..self }
+    pub fn new(problem: Problem, tuning: Tuning) -> Self {
+        Self { problem, tuning, workspace_limit: usize::MAX }
     }
+
+    /// The request to make next if its plan's workspace is larger than the `room` that there is: first one
+    /// whose limit is a power of two, so that a pool whose free memory varies needs few plans, and then one
+    /// with no workspace.
+    pub fn smaller(self, room: usize) -> Self {
+        let power = room.checked_ilog2().filter(|_| self.workspace_limit == usize::MAX);
+        Self { workspace_limit: power.map_or(0, |power| 1 << power), ..self }
+    }
+
+    /// Whether a call may take another plan, with other bits, when there is no room for its own.
+    pub fn may_fall_back(&self) -> bool {
+        self.tuning == Tuning::Adaptive
+    }
+
+    /// Whether a search on this `occasion` times the candidates. With a limit there is no memory for that.
+    pub(super) fn is_tuned_on(&self, occasion: Occasion) -> bool {
+        self.workspace_limit == usize::MAX
+            && match self.tuning {
+                Tuning::Off | Tuning::Deterministic => false,
+                Tuning::Stored => occasion == Occasion::Prepare,
+                Tuning::Adaptive => occasion != Occasion::Call,
+                Tuning::Quick | Tuning::Thorough => true,
+            }
+    }
+}
+
+/// What a plan is wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Occasion {
+    Call,
+    /// A call in a capture.
+    Capture,
+    Prepare,
 }
 
 /// The addresses and factors of one execution. Operands that the problem lacks are zero.
@@ -204,6 +235,12 @@ impl Plan {
 pub(crate) trait Scratch {
     /// `None` if so much cannot be spared.
     fn take(&self, bytes: usize) -> Outcome<Option<Lent>>;
+
+    /// The error for when [`take`](Self::take) has not given so much.
+    fn lack(&self, bytes: usize) -> Cause;
+
+    /// If the call that is being planned cannot have a workspace of `bytes`, about how much it can have.
+    fn room_if_short_of(&self, bytes: usize) -> Outcome<Option<usize>>;
 }
 
 /// Memory at a multiple of 256, which goes back when this is dropped. No work may be using it then.
@@ -213,29 +250,24 @@ pub(crate) struct Lent {
 }
 
 impl Backend {
-    /// The plan for `request`, unless [`plan`](Self::plan) must be asked. This counts as a use.
-    pub fn known_plan(&self, request: &PlanRequest, captured: bool) -> Option<Plan> {
+    /// The plan for `request`, unless [`plan`](Self::plan) must be asked.
+    pub fn known_plan(&self, request: &PlanRequest) -> Option<Plan> {
         Some(Plan(match &self.device {
             Either::Cpu(_) => Either::Cpu(*request),
-            Either::Cuda(gpu) => Either::Cuda(Shared(gpu.planner.known(request, captured)?)),
+            Either::Cuda(gpu) => Either::Cuda(Shared(gpu.planner.known(request)?)),
         }))
     }
 
-    /// Searches for a plan, trying candidates in memory from `scratch`. This may wait for all streams.
+    /// The plan for `request`, whose bits are the same each time. The first time, it tries candidates in
+    /// memory from `scratch`. This may wait for all streams.
     pub fn plan(
         &self,
         request: &PlanRequest,
-        captured: bool,
+        occasion: Occasion,
         scratch: &dyn Scratch,
     ) -> Outcome<Plan> {
         let Either::Cuda(gpu) = &self.device else { return Ok(Plan(Either::Cpu(*request))) };
-        let search = |queue: &Queue| gpu.planner.plan(queue.0.cuda()?, request, captured, scratch);
+        let search = |queue: &Queue| gpu.planner.plan(queue.0.cuda()?, request, occasion, scratch);
         Ok(Plan(Either::Cuda(Shared(gpu.with_private_queue(search)?))))
-    }
-
-    /// A plan that takes no search, for when the libraries have no memory for one.
-    pub fn make_do(&self, request: &PlanRequest) -> Outcome<Plan> {
-        let gpu = self.device.cuda()?;
-        Ok(Plan(Either::Cuda(Shared(gpu.planner.make_do(gpu.context(), request)?))))
     }
 }

@@ -1,37 +1,46 @@
-//! Gives products and convolutions a plan, and a workspace that fits in the memory that is left.
+//! Gives products, convolutions and attention a plan and a workspace.
 
 use std::sync::Arc;
 
 use super::{Buffer, DeviceCore, StreamCore, User};
-use crate::backend::{Builtin, Lent, Operation, Plan, PlanRequest, Scratch};
-use crate::base::error::{Call, ErrorKind, Outcome};
+use crate::backend::{Lent, Occasion, Operation, Plan, PlanRequest, Scratch};
+use crate::base::error::{Call, Cause, ErrorKind, Outcome};
 use crate::base::memory::Space;
 
 impl StreamCore {
-    /// A plan for `request`, with its workspace if it needs one. If there is no room for that, a plan
-    /// with a smaller one is taken, and then one with none.
-    pub fn plan(&self, call: Call, request: PlanRequest) -> Outcome<(Plan, Option<Arc<Buffer>>)> {
-        let (device, mut request, mut may_halve) = (&self.device, request, true);
+    /// The plan for `request`, with its workspace if it needs one.
+    pub fn plan(
+        &self,
+        call: Call,
+        mut request: PlanRequest,
+    ) -> Outcome<(Plan, Option<Arc<Buffer>>)> {
         loop {
-            let plan = device.plan(call, &request, self.is_capturing())?;
+            let plan = match self.device.backend().known_plan(&request) {
+                Some(plan) => plan,
+                None => {
+                    let occasion =
+                        if self.is_capturing() { Occasion::Capture } else { Occasion::Call };
+                    self.device.plan(call, &request, occasion, Some(self))?
+                }
+            };
             let bytes = plan.workspace_bytes();
             if bytes == 0 {
                 return Ok((plan, None));
             }
+            if !request.may_fall_back() {
+                return Ok((plan, Some(self.allocate(call, bytes)?)));
+            }
             if let Some(workspace) = self.optional_workspace(call, bytes)? {
                 return Ok((plan, Some(workspace)));
             }
-            // A power of two, so that a pool whose free memory varies needs few plans.
-            let room = device.memory(Space::Device).headroom().min(bytes - 1);
-            let limit = room.checked_ilog2().filter(|_| may_halve).map_or(0, |power| 1 << power);
-            (request, may_halve) = (request.within(limit), false);
+            request = request.smaller(self.device.headroom().min(bytes - 1));
         }
     }
 
     /// A workspace, or `None` if the pool has no room for it.
-    pub fn optional_workspace(&self, call: Call, bytes: usize) -> Outcome<Option<Arc<Buffer>>> {
+    fn optional_workspace(&self, call: Call, bytes: usize) -> Outcome<Option<Arc<Buffer>>> {
         // In a capture the allocation itself comes later, and so would not tell.
-        if bytes > self.device.memory(Space::Device).headroom() {
+        if bytes > self.device.headroom() {
             return Ok(None);
         }
         if_there_is_room(self.allocate(call, bytes))
@@ -39,33 +48,39 @@ impl StreamCore {
 }
 
 impl DeviceCore {
-    fn plan(self: &Arc<Self>, call: Call, request: &PlanRequest, captured: bool) -> Outcome<Plan> {
-        if let Some(plan) = self.backend().known_plan(request, captured) {
-            return Ok(plan);
-        }
-        let scratch = SpareMemory { call, device: self };
-        match self.load_code(|backend| backend.plan(request, captured, &scratch)) {
-            Err(cause) if self.backend().may_lack_memory(&cause) => self.backend().make_do(request),
-            planned => planned,
-        }
+    /// Plans `request` ahead of its use.
+    pub fn prepare(self: &Arc<Self>, call: Call, request: &PlanRequest) -> Outcome {
+        self.plan(call, request, Occasion::Prepare, None).map(drop)
     }
 
-    /// If the last operand of `operation` is a workspace, an operation that does the same without it.
+    /// `stream` is the one that will allocate the plan's workspace, if that is about to happen.
+    fn plan(
+        self: &Arc<Self>,
+        call: Call,
+        request: &PlanRequest,
+        occasion: Occasion,
+        stream: Option<&StreamCore>,
+    ) -> Outcome<Plan> {
+        let scratch = SpareMemory { call, device: self, stream };
+        self.load_code(|backend| backend.plan(request, occasion, &scratch))
+    }
+
+    fn headroom(&self) -> usize {
+        self.memory(Space::Device).headroom()
+    }
+
+    /// If the last operand of `operation` is a workspace that it may do without, the operation that does.
     pub(super) fn without_workspace(
         self: &Arc<Self>,
         call: Call,
         operation: &Operation,
     ) -> Outcome<Option<Operation>> {
-        Ok(match *operation {
-            Operation::Library { ref plan, alpha, beta } if plan.workspace_bytes() > 0 => {
-                let plan = self.plan(call, &plan.request().within(0), false)?;
-                Some(Operation::Library { plan, alpha, beta })
-            }
-            Operation::Builtin(Builtin::BiasGradient { kind, shape, parts: 2.. }) => {
-                Some(Operation::Builtin(Builtin::BiasGradient { kind, shape, parts: 1 }))
-            }
-            _ => None,
-        })
+        let Operation::Library { ref plan, alpha, beta } = *operation else { return Ok(None) };
+        if plan.workspace_bytes() == 0 || !plan.request().may_fall_back() {
+            return Ok(None);
+        }
+        let plan = self.plan(call, &plan.request().smaller(0), Occasion::Capture, None)?;
+        Ok(Some(Operation::Library { plan, alpha, beta }))
     }
 }
 
@@ -80,13 +95,14 @@ fn if_there_is_room<T>(outcome: Outcome<T>) -> Outcome<Option<T>> {
 struct SpareMemory<'a> {
     call: Call,
     device: &'a Arc<DeviceCore>,
+    stream: Option<&'a StreamCore>,
 }
 
 impl Scratch for SpareMemory<'_> {
     fn take(&self, bytes: usize) -> Outcome<Option<Lent>> {
-        let Self { call, device } = *self;
+        let Self { call, device, .. } = *self;
         // Half is left, so that planning does not make other threads' allocations fail.
-        if bytes > device.memory(Space::Device).headroom() / 2 {
+        if bytes > device.headroom() / 2 {
             return Ok(None);
         }
         let take = |user| if_there_is_room(Buffer::new(call, device, Space::Device, bytes, user));
@@ -95,5 +111,24 @@ impl Scratch for SpareMemory<'_> {
             buffer => buffer,
         };
         Ok(buffer.map(|buffer| Lent { address: buffer.address_if_any(), _owner: Box::new(buffer) }))
+    }
+
+    fn lack(&self, bytes: usize) -> Cause {
+        let memory = self.device.memory(Space::Device);
+        Box::new(ErrorKind::OutOfMemory {
+            pool: "device",
+            // With the half that `take` leaves.
+            requested: 2 * bytes,
+            live: memory.live,
+            cached: memory.cached(),
+            limit: memory.limit,
+            arrays: None,
+        })
+    }
+
+    fn room_if_short_of(&self, bytes: usize) -> Outcome<Option<usize>> {
+        let Some(stream) = self.stream.filter(|_| bytes > 0) else { return Ok(None) };
+        let is_short = stream.optional_workspace(self.call, bytes)?.is_none();
+        Ok(is_short.then(|| self.device.headroom().min(bytes - 1)))
     }
 }

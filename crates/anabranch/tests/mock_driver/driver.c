@@ -174,7 +174,9 @@ int cuEventSynchronize(Object *event) {
     run(event->link, event->size);
     return sticky_status;
 }
-int cuEventElapsedTime(float *milliseconds) { ENTER_CONTEXT; *milliseconds = 1; return 0; }
+// The algorithm that this thread last gave cuBLASLt. The later ones are faster.
+static __thread int last_algorithm;
+int cuEventElapsedTime(float *milliseconds) { ENTER_CONTEXT; *milliseconds = 1.0f / (1 + last_algorithm); return 0; }
 
 #include "memory.h"
 

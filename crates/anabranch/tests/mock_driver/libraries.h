@@ -38,13 +38,28 @@ DESCRIPTOR(cublasLtMatmulPreference)
 
 typedef struct { uint64_t algorithm[8]; size_t workspace; int status, unused[5]; } Suggestion;
 
+#ifdef ALGORITHMS
+static const size_t workspaces[] = {4 << 20, WORKSPACE};
+#else
+static const size_t workspaces[] = {WORKSPACE};
+#endif
+#define ALGORITHM_COUNT ((int)(sizeof workspaces / sizeof *workspaces))
+
+// Once this is armed, the next thread to ask for suggestions is held until it is opened.
+enum { HOOK_OPEN, HOOK_ARMED, HOOK_HOLDING };
+static _Atomic int heuristic_hook;
+int mock_hold_heuristic(int state) { return state < 0 ? heuristic_hook : (heuristic_hook = state); }
+
 int cublasLtMatmulAlgoGetHeuristic(
     Object *handle, Object *product, Object *a, Object *b, Object *c, Object *d, Object *preference,
     int wanted, Suggestion *suggestions, int *found
 ) {
+    if (heuristic_hook == HOOK_ARMED)
+        for (heuristic_hook = HOOK_HOLDING; heuristic_hook == HOOK_HOLDING;) sched_yield();
     ENTER_CONTEXT;
     USE(handle, "cublasLt");
-    *suggestions = (Suggestion){.workspace = WORKSPACE}, *found = 1;
+    for (*found = 0; *found < wanted && *found < ALGORITHM_COUNT; ++*found)
+        suggestions[*found] = (Suggestion){.algorithm = {*found}, .workspace = workspaces[*found]};
     return 0;
 }
 // As in the real libraries, a routine's first use registers the destructor of something that it needs.
@@ -73,8 +88,10 @@ int cublasLtMatmul(
     USE(product, "cublasLtMatmulDesc");
     USE(d_layout, "cublasLtMatrixLayout");
     REQUIRE(VERSION >= 12010 || (d_layout->size <= 65535 * 32 && a_layout->size <= 65535 * 32));
-    REQUIRE(workspace && size == WORKSPACE);
-    return run_routine(stream, (Work){COPY, workspace, workspace + size / 2, size / 2}, product);
+    last_algorithm = *(uint64_t *)algorithm;
+    if (ALGORITHM_COUNT > 1) note(last_algorithm ? "algorithm1" : "algorithm0");
+    REQUIRE(workspace && size == workspaces[last_algorithm]);
+    return run_routine(stream, (Work){COPY, workspace, workspace + size - WORKSPACE / 2, WORKSPACE / 2}, product);
 }
 
 #ifndef CUDNN_VERSION
@@ -103,7 +120,7 @@ int cudnnBackendSetAttribute(Object *descriptor, int attribute, int type, int64_
     return 0;
 }
 ACCEPT(cudnnBackendFinalize, "descriptor")
-// Gives one descriptor, no notes, and the workspace's size for any integer.
+// Gives one descriptor, no notes, and the workspace's size for any integer. With ATOMICS its engine is not deterministic.
 int cudnnBackendGetAttribute(Object *descriptor, int attribute, int type, int64_t room, int64_t *found, int64_t *values) {
     enum { INTEGER = 3, DESCRIPTOR = 15 };
     ENTER;
@@ -111,6 +128,10 @@ int cudnnBackendGetAttribute(Object *descriptor, int attribute, int type, int64_
     if (type == INTEGER) *values = WORKSPACE;
     if (type == DESCRIPTOR) ((Object *)*values)->access = descriptor->access;
     *found = type == INTEGER || type == DESCRIPTOR;
+#ifdef ATOMICS
+    enum { NUMERICAL_NOTE = 11, NONDETERMINISTIC = 4 };
+    if (type == NUMERICAL_NOTE) *(int *)values = NONDETERMINISTIC, *found = 1;
+#endif
     return 0;
 }
 int cudnnBackendExecute(Object *handle, Object *plan, Object *operands) {

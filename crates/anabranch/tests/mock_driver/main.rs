@@ -22,5 +22,6 @@ mod peers;
 mod plans;
 mod sequences;
 mod temporaries;
+mod tuning;
 mod waiting;
 mod wheels;

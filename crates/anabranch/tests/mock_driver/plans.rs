@@ -1,4 +1,4 @@
-//! When plans are verified and tuned, and what happens to plans and kernels that leave their caches.
+//! How plans are verified, and what happens to plans and kernels that leave their caches.
 
 use anabranch::{
     Attention, AttentionInputs, Conv2d, Device, Epilogue, F8E4M3, Grid, Matmul, Out, Result,
@@ -14,35 +14,6 @@ fn multiply(s: &Stream, product: Matmul, n: usize) -> Result<String> {
     let (a, mut c) = (s.alloc::<f32>(n * n)?, s.alloc(n * n)?);
     calls();
     s.matmul(&product, &a, &a, &mut c).map(|()| calls())
-}
-
-#[test]
-fn by_default_only_hot_and_captured_shapes_are_tuned() {
-    with_driver(13000, &[], || {
-        let device = device_with(|config| config.tuning = Tuning::default());
-        let (s, square) = (device.streams().compute(), |n| Matmul::new(n, n, n));
-        let first = multiply(&s, square(2048), 2048)?;
-        assert!(first.contains("cuMemcpyDtoHAsync") && !first.contains(TIMED), "{first}");
-        let is_tuned = |_: &usize| multiply(&s, square(2048), 2048).unwrap().contains(TIMED);
-        let tuned_at: Vec<usize> = (0..20_000).filter(is_tuned).collect();
-        assert!(matches!(tuned_at[..], [call] if call > 1000), "{tuned_at:?}");
-
-        assert!(!multiply(&s, square(16), 16)?.contains(TIMED));
-        for first_capture in [true, false] {
-            assert_eq!(
-                device.capture(|s| multiply(s, square(16), 16))?.output().contains(TIMED),
-                first_capture
-            );
-        }
-        assert!(multiply(&s, square(17).tuning(Tuning::Quick), 17)?.contains(TIMED));
-        assert!(
-            !device
-                .capture(|s| multiply(s, square(18).tuning(Tuning::Off), 18))?
-                .output()
-                .contains(TIMED)
-        );
-        Ok(())
-    });
 }
 
 /// Direct launches on a second stream would slow every graph of the process down.
@@ -70,30 +41,12 @@ fn a_routine_that_fails_its_probe_is_neither_used_nor_stored() {
         let folder = tempfile::tempdir().unwrap();
         let s =
             device_with(|config| config.cache_dir = Some(folder.path().into())).streams().compute();
-        for tuning in [Tuning::Off, Tuning::Deterministic, Tuning::Adaptive, Tuning::Quick] {
+        for tuning in [Tuning::Off, Tuning::Deterministic, Tuning::Stored, Tuning::Quick] {
             let product = Matmul::new(16, 16, 16).tuning(tuning);
             assert!(multiply(&s, product, 16)?.contains("cublasLtMatmul "));
             assert_eq!(multiply(&s, product, 16)?, "cuLaunchKernel");
         }
         assert!(!folder.path().join("plans").exists());
-        Ok(())
-    });
-}
-
-#[test]
-fn a_plan_that_was_made_in_a_full_pool_is_replaced_once_there_is_room() {
-    with_driver(13000, &[], || {
-        let device =
-            device_with(|config| config.memory_limit = anabranch::MemoryLimit::Bytes(4 * MIB));
-        let (s, product) = (device.streams().compute(), Matmul::new(16, 16, 16));
-        s.set_auto_graphs(false);
-        let ballast: Vec<_> = (0..511).map(|_| s.alloc::<u8>(8192)).collect::<Result<_>>()?;
-        for _ in 0..100 {
-            assert!(!multiply(&s, product, 16)?.contains("cublasLtMatmul"));
-        }
-        drop(ballast);
-        (0..100).try_for_each(|_| multiply(&s, product, 16).map(drop))?;
-        assert_eq!(multiply(&s, product, 16)?, "cublasLtMatmul");
         Ok(())
     });
 }

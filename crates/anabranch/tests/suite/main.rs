@@ -43,6 +43,7 @@ mod owned;
 mod paged;
 mod pinned;
 mod plans;
+mod prepare;
 mod profile;
 mod progress;
 mod random;

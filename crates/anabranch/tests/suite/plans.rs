@@ -7,7 +7,7 @@ use anabranch::{
 
 use crate::common::{MIB, device, device_with, gpu, read};
 
-const MODES: [Tuning; 4] = [Tuning::Off, Tuning::Deterministic, Tuning::Adaptive, Tuning::Quick];
+const MODES: [Tuning; 4] = [Tuning::Off, Tuning::Deterministic, Tuning::Stored, Tuning::Quick];
 
 fn halves(s: &Stream, len: usize, value: f32) -> Result<Array<f16>> {
     s.full(len, f16::from_f32(value))

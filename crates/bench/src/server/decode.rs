@@ -36,8 +36,6 @@ pub fn tokens(config: &Config, shape: Shape, way: Way) -> Result<Sampler> {
 }
 
 fn sample<T: LlamaFloat>(llama: Llama<T>, way: Way, count: usize) -> Result<Sampler> {
-    // The first capture tunes the plans, which changes the last bits, and which eager steps then use too.
-    reply(&llama, Way::Graph, count)?;
     let (expected, _) = reply(&llama, Way::Graph, count)?;
     Ok(Box::new(move || {
         let (tokens, time) = reply(&llama, way, count)?;

@@ -1,7 +1,7 @@
 //! The large operations of a prompt.
 
 use anabranch::{
-    Attention, AttentionInputs, Config, Device, Epilogue, F8E4M3, Matmul, Stream, Tuning, bf16,
+    Attention, AttentionInputs, Config, Device, Epilogue, F8E4M3, Matmul, Stream, bf16,
 };
 use anyhow::{Result, ensure};
 
@@ -33,7 +33,7 @@ pub fn matmul_fp8(config: &Config) -> Result<Sampler> {
     let values = [1, 2].map(|seed| random(N * N, seed, F8E4M3::from_f32));
     let (a, b, scale) =
         (stream.array_from(&values[0])?, stream.array_from(&values[1])?, stream.full(1, 0.5)?);
-    let product = Matmul::new(N, N, N).transpose_b(true).tuning(Tuning::Quick);
+    let product = Matmul::new(N, N, N).transpose_b(true);
     let mut c = stream.alloc::<bf16>(N * N)?;
     let multiply = move |s: &Stream, c: &mut _| {
         s.matmul_fp8(&product, (&a, &scale), (&b, &scale), Epilogue::new(), c)
@@ -58,9 +58,8 @@ pub fn attention(config: &Config) -> Result<Sampler> {
     let [q, k, v] = values.each_ref().map(|values| stream.array_from(values));
     let (q, k, v, mut out) = (q?, k?, v?, stream.alloc::<bf16>(tokens * heads * dim)?);
     let shape = Attention::new([1, tokens, heads, dim], tokens).key_heads(key_heads).causal(true);
-    let attend = move |s: &Stream, out: &mut _| {
-        s.attention(&shape.tuning(Tuning::Quick), AttentionInputs::new(&q, &k, &v), out)
-    };
+    let attend =
+        move |s: &Stream, out: &mut _| s.attention(&shape, AttentionInputs::new(&q, &k, &v), out);
     attend(&stream, &mut out)?;
 
     // The first element of the first head, for a query in the middle.

@@ -8,7 +8,7 @@ use crate::backend::{Factor, Problem, Work};
 use crate::base::config::Tuning;
 use crate::base::error::{Call, Outcome, Result, check_len, invalid};
 use crate::base::number::Float;
-use crate::base::shape::AttentionShape;
+use crate::base::shape::{AttentionShape, ElementKind};
 use crate::runtime::{Access, Mode};
 
 /// The shape and settings of `softmax(scale · q·kᵀ) · v`.
@@ -37,7 +37,16 @@ pub struct Attention {
     key_heads: usize,
     causal: bool,
     scale: Option<f32>,
-    tuning: Option<Tuning>,
+    pub(super) tuning: Option<Tuning>,
+}
+
+/// What attention reads on the device, beside its queries, keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Indirection {
+    pub query_lens: bool,
+    pub key_lens: bool,
+    /// The length of a page, and that of the array of keys.
+    pub pages: Option<(usize, usize)>,
 }
 
 impl Attention {
@@ -68,7 +77,12 @@ impl Attention {
         Self { tuning: Some(tuning), ..self }
     }
 
-    fn check<T>(&self, inputs: &AttentionInputs<T>) -> Outcome<(AttentionShape, f32)> {
+    /// The problem with its shape, and the factor of the scores.
+    pub(super) fn problem(
+        &self,
+        kind: ElementKind,
+        inputs: Indirection,
+    ) -> Outcome<(Problem, AttentionShape, f32)> {
         let Self { sizes: [batch, queries, heads, dim], keys, key_heads, causal, .. } = *self;
         let refuse = |reason: String| Err(invalid("attention", reason));
         let page_len = inputs.pages.map(|(page_len, _)| page_len);
@@ -89,10 +103,12 @@ impl Attention {
         if !(scale > 0.0 && scale.is_finite()) {
             return refuse(format!("the scale must be positive and finite, not {scale}"));
         }
-        let (pool, page) =
-            (inputs.keys.0.len(), page_len.map(|len| len.saturating_mul(key_heads * dim)));
+        let pool = inputs.pages.map_or(0, |(_, pool)| pool);
+        let page = page_len.map(|len| len.saturating_mul(key_heads * dim));
         let pages = match page {
-            Some(page) if page == 0 || pool % page != 0 || pool / page > i32::MAX as usize => {
+            Some(page)
+                if page == 0 || !pool.is_multiple_of(page) || pool / page > i32::MAX as usize =>
+            {
                 return refuse(format!(
                     "the keys have {pool} elements, but must be fewer than 2³¹ whole pages of {page}"
                 ));
@@ -107,12 +123,13 @@ impl Attention {
             key_heads,
             dim,
             causal,
-            has_query_lens: inputs.query_lens.is_some(),
-            has_key_lens: inputs.key_lens.is_some(),
+            has_query_lens: inputs.query_lens,
+            has_key_lens: inputs.key_lens,
             page_len: page_len.unwrap_or(0),
             pages,
         };
-        Ok((shape, scale))
+        let problem = Problem::new(Work::Attention(shape), kind);
+        Ok((Problem { alpha: Factor::Other, ..problem }, shape, scale))
     }
 }
 
@@ -202,7 +219,8 @@ impl Stream {
     /// Attention's forward pass, with scores and sums in `f32`.
     ///
     /// A GPU uses cuDNN for 16-bit types, which rounds the softmax's weights to that type, and takes about a
-    /// second to compile each new shape. So keep the shape, and vary the lengths in [`AttentionInputs`].
+    /// second to compile each new shape. So keep the shape, vary the lengths in [`AttentionInputs`], and
+    /// [prepare](crate::Device::prepare) it ahead of its first use.
     #[track_caller]
     pub fn attention<T: Float>(
         &self,
@@ -212,8 +230,13 @@ impl Stream {
     ) -> Result<()> {
         Call::run("attention", |call| {
             self.core.device().check_caller()?;
-            let (shape, scale) = attention.check(&inputs)?;
             let AttentionInputs { queries, keys, values, query_lens, key_lens, pages } = inputs;
+            let indirection = Indirection {
+                query_lens: query_lens.is_some(),
+                key_lens: key_lens.is_some(),
+                pages: pages.map(|(page_len, _)| (page_len, keys.0.len())),
+            };
+            let (problem, shape, scale) = attention.problem(T::FLOAT_KIND.into(), indirection)?;
             for (name, (view, _)) in
                 [("the array of keys", &keys), ("the array of values", &values)]
             {
@@ -240,8 +263,6 @@ impl Stream {
             ] {
                 accesses.extend(view.map(|view| self.operand(name, len, false, view)).transpose()?);
             }
-            let problem = Problem::new(Work::Attention(shape), T::FLOAT_KIND.into());
-            let problem = Problem { alpha: Factor::Other, ..problem };
             // SAFETY: each access has the length that the problem states, and the result was borrowed
             // mutably. Both back ends check the lengths and pages that they read.
             unsafe { self.submit_problem(call, problem, attention.tuning, [scale, 0.0], &accesses) }

@@ -145,7 +145,11 @@ impl Conv2d {
         })
     }
 
-    fn request(&self, work: fn(ConvShape) -> Work, names: [&'static str; 3]) -> Outcome<Request> {
+    pub(super) fn request(
+        &self,
+        work: fn(ConvShape) -> Work,
+        names: [&'static str; 3],
+    ) -> Outcome<Request> {
         Ok(Request {
             work: work(self.check()?),
             names,
@@ -253,11 +257,8 @@ impl Stream {
                 return self.fill_with(call, db, T::zeroed());
             }
             let parts = self.core.device().backend().bias_gradient_parts(&shape);
-            let workspace = match parts {
-                1 => None,
-                _ => self.core.optional_workspace(call, parts * db.len() * size_of::<f32>())?,
-            };
-            let parts = if workspace.is_some() { parts } else { 1 };
+            let bytes = parts * db.len() * size_of::<f32>();
+            let workspace = (parts > 1).then(|| self.core.allocate(call, bytes)).transpose()?;
             let sum =
                 Operation::Builtin(Builtin::BiasGradient { kind: T::FLOAT_KIND, shape, parts });
             let mut accesses = vec![dy.read(), db.write()];

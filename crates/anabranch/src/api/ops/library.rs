@@ -67,11 +67,38 @@ pub(super) struct Request {
     pub beta: f32,
 }
 
+impl Request {
+    /// The problem for these types of the inputs and the result, with no epilogue.
+    #[inline]
+    pub fn problem(&self, [kind, b_kind, result_kind]: [ElementKind; 3]) -> Problem {
+        let Self { work, tf32, alpha, beta, .. } = *self;
+        Problem {
+            b_kind,
+            result_kind,
+            scaled: kind.is_fp8() && alpha != 0.0,
+            tf32: tf32 && kind == ElementKind::F32,
+            alpha: alpha.into(),
+            beta: beta.into(),
+            ..Problem::new(if alpha == 0.0 { work.without_terms() } else { work }, kind)
+        }
+    }
+}
+
+/// What a plan is told of an alignment of up to 256. There are few classes, so that views at many offsets
+/// share plans.
+#[inline]
+pub(super) fn alignment_class(alignment: usize) -> u16 {
+    match alignment {
+        16..256 => 16,
+        alignment => alignment as u16,
+    }
+}
+
 /// The inputs of a product or a convolution, whatever their types.
 pub(super) struct Inputs<'a, A, B> {
     pub a: View<'a, A>,
     pub b: View<'a, B>,
-    /// One `f32` for each of those.
+    /// One `f32` for each of those, if they are in fp8.
     pub scales: Option<[View<'a, f32>; 2]>,
     /// The types of `a`, `b` and the result.
     pub kinds: [ElementKind; 3],
@@ -93,13 +120,20 @@ impl Stream {
     pub(super) fn solve_mixed<'a, A, B, C>(
         &self,
         call: Call,
-        Request { work, names, strided, tf32, tuning, alpha, beta }: Request,
-        Inputs { a, b, scales, kinds: [kind, b_kind, result_kind] }: Inputs<'a, A, B>,
+        request: Request,
+        Inputs { a, b, scales, kinds }: Inputs<'a, A, B>,
         Epilogue { bias, residual, activation }: Epilogue<'a, C>,
         out: ViewMut<'a, C>,
     ) -> Outcome {
         // Planning takes locks too.
         self.core.device().check_caller()?;
+        let Request { work, names, strided, tuning, alpha, beta, .. } = request;
+        let problem = Problem {
+            bias: bias.is_some(),
+            residual: residual.is_some(),
+            activation,
+            ..request.problem(kinds)
+        };
         let [a_len, b_len, out_len, bias_len] = work.lens();
         let mut accesses = SmallVec::<[Access; 6]>::new();
         accesses.push(self.operand(names[0], a_len, strided, a)?);
@@ -113,24 +147,11 @@ impl Stream {
         if let Some(residual) = residual {
             accesses.push(self.operand("the residual", out_len, strided, residual)?);
         }
-        let scaled = scales.is_some() && alpha != 0.0;
         for (name, scale) in
             ["a's scale", "b's scale"].into_iter().zip(scales.into_iter().flatten())
         {
-            accesses.extend(Some(self.operand(name, 1, false, scale)?).filter(|_| scaled));
+            accesses.extend(Some(self.operand(name, 1, false, scale)?).filter(|_| problem.scaled));
         }
-        let problem = Problem {
-            b_kind,
-            result_kind,
-            scaled,
-            tf32: tf32 && kind == ElementKind::F32,
-            alpha: alpha.into(),
-            beta: beta.into(),
-            bias: bias.is_some(),
-            residual: residual.is_some(),
-            activation,
-            ..Problem::new(if alpha == 0.0 { work.without_terms() } else { work }, kind)
-        };
         // SAFETY: each access has the length and type that the problem states, and the result was
         // borrowed mutably, so it overlaps no other.
         unsafe { self.submit_problem(call, problem, tuning, [alpha, beta], &accesses) }
@@ -165,15 +186,10 @@ impl Stream {
             return Ok(());
         }
         for (operand, access) in problem.operands().zip(accesses) {
-            // Few classes, so that views at many offsets share plans.
-            problem.alignments[operand] = match access.alignment() {
-                16..256 => 16,
-                alignment => alignment as u16,
-            };
+            problem.alignments[operand] = alignment_class(access.alignment());
         }
         let tuning = tuning.unwrap_or(self.core.device().config().tuning);
-        let (plan, workspace) =
-            self.core.plan(call, PlanRequest { problem, tuning, workspace_limit: usize::MAX })?;
+        let (plan, workspace) = self.core.plan(call, PlanRequest::new(problem, tuning))?;
         let workspace = workspace.as_ref().map(|workspace| workspace.write());
         let accesses: SmallVec<[Access; 6]> = accesses.iter().cloned().chain(workspace).collect();
         let operation = Operation::Library { plan, alpha: Scalar(alpha), beta: Scalar(beta) };

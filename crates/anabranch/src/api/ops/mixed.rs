@@ -1,10 +1,10 @@
 //! Matrix products whose result has another type than their inputs.
 
-use super::library::Inputs;
+use super::library::{Inputs, Request};
 use super::{Epilogue, Matmul};
 use crate::api::array::{AsView, AsViewMut};
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result, invalid};
+use crate::base::error::{Call, Outcome, Result, invalid};
 use crate::base::fp8::Fp8;
 use crate::base::number::Float;
 use crate::base::shape::ElementKind;
@@ -76,14 +76,18 @@ impl Stream {
     ) -> Result<()> {
         Call::run("matmul_i8", |call| {
             let request = product.check()?;
-            let (alpha, beta) = (request.alpha, request.beta);
-            if ![alpha, beta].iter().all(|factor| [0.0, 1.0].contains(factor)) {
-                let reason = format!("for integers α and β must be 0 or 1, not {alpha} and {beta}");
-                return Err(invalid("matrix product", reason));
-            }
+            check_integer_factors(&request)?;
             let kinds = [ElementKind::I8, ElementKind::I8, ElementKind::I32];
             let inputs = Inputs { a: a.as_view(), b: b.as_view(), scales: None, kinds };
             self.solve_mixed(call, request, inputs, Epilogue::new(), c.as_view_mut())
         })
     }
+}
+
+pub(super) fn check_integer_factors(&Request { alpha, beta, .. }: &Request) -> Outcome {
+    if ![alpha, beta].iter().all(|factor| [0.0, 1.0].contains(factor)) {
+        let reason = format!("for integers α and β must be 0 or 1, not {alpha} and {beta}");
+        return Err(invalid("matrix product", reason));
+    }
+    Ok(())
 }

@@ -8,6 +8,7 @@ mod elementwise;
 mod library;
 mod matmul;
 mod mixed;
+mod prepare;
 mod random;
 
 pub use attention::{Attention, AttentionInputs};
@@ -16,4 +17,5 @@ pub use compare::{Comparison, Mismatch};
 pub use conv::Conv2d;
 pub use library::Epilogue;
 pub use matmul::Matmul;
+pub use prepare::LibraryCall;
 pub use random::Rng;

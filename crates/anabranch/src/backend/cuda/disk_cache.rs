@@ -29,6 +29,10 @@ impl DiskCache {
         Self { folder, limits: LIMITS, written: Mutex::default() }
     }
 
+    pub fn has_folder(&self) -> bool {
+        self.folder.is_some()
+    }
+
     fn path(&self, kind: &str, key: &str) -> Option<PathBuf> {
         Some(self.folder.as_ref()?.join(kind).join(format!("{:x}", Sha256::digest(key))))
     }

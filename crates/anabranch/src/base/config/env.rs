@@ -22,7 +22,7 @@ impl Config {
     /// | `ANABRANCH_WORKER_STREAMS` | 1 or 2; if unset, `MXNET_GPU_WORKER_NSTREAMS` counts |
     /// | `ANABRANCH_MEMORY_LIMIT` | a size such as `512MiB`, or a share such as `80%` |
     /// | `ANABRANCH_PINNED_LIMIT` | a size |
-    /// | `ANABRANCH_TUNING` | `off`, `deterministic`, `adaptive`, `quick`, `thorough` |
+    /// | `ANABRANCH_TUNING` | `stored`, `off`, `deterministic`, `adaptive`, `quick`, `thorough` |
     /// | `ANABRANCH_AUTO_GRAPHS`, `ANABRANCH_DEBUG_SYNC`, `ANABRANCH_CHECK_KERNELS` | `1`, `true`, `on`, `yes` or their opposites |
     /// | `ANABRANCH_HOSTILE_SCHEDULE` | a seed from 0 to 2⁶⁴ − 1, or `off` |
     /// | `ANABRANCH_CPU_KERNELS` | `rust`, `ptx` |
@@ -58,7 +58,7 @@ impl Config {
         env.set(&mut config.memory_limit, "ANABRANCH_MEMORY_LIMIT", &limits, limit)?;
         let pinned = |text: &str| size(text).map(Some);
         env.set(&mut config.pinned_limit, "ANABRANCH_PINNED_LIMIT", sizes, pinned)?;
-        let tunings = "off, deterministic, adaptive, quick or thorough";
+        let tunings = "stored, off, deterministic, adaptive, quick or thorough";
         env.set(&mut config.tuning, "ANABRANCH_TUNING", tunings, tuning)?;
         env.set(&mut config.auto_graphs, "ANABRANCH_AUTO_GRAPHS", SWITCHES, switch)?;
         env.set(&mut config.debug_sync, "ANABRANCH_DEBUG_SYNC", SWITCHES, switch)?;
@@ -126,6 +126,7 @@ pub(super) fn switch(text: &str) -> Option<bool> {
 
 fn tuning(text: &str) -> Option<Tuning> {
     match text {
+        "stored" => Some(Tuning::Stored),
         "off" => Some(Tuning::Off),
         "deterministic" => Some(Tuning::Deterministic),
         "adaptive" => Some(Tuning::Adaptive),

@@ -61,10 +61,11 @@ pub enum MemoryLimit {
     FreeLess(usize),
 }
 
-/// How the plans of matrix products and convolutions on a GPU are chosen.
+/// How the plans of matrix products, convolutions and attention on a GPU are chosen.
 ///
-/// In every mode a library's routine is first verified on made-up operands, where memory allows. A
-/// single call can have its own mode: see [`Matmul::tuning`](crate::Matmul::tuning).
+/// A shape gets its plan at its first call or from [`Device::prepare`](crate::Device::prepare), and keeps it
+/// while the device is open. In every mode a library's routine is first verified on made-up operands, where
+/// memory allows. A single call can have its own mode: see [`Matmul::tuning`](crate::Matmul::tuning).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Tuning {
@@ -76,10 +77,13 @@ pub enum Tuning {
     Quick,
     /// Time all candidates, also those that must be compiled first. This can take half a minute a shape.
     Thorough,
-    /// Start from a stored plan or the first suggestion. Tune as `Quick` does once a shape is captured,
-    /// or has run for about a second in all. The last bits of its results may change at that call.
-    #[default]
+    /// Tune as `Quick` does if a shape is first used in a capture, and else take a stored plan or the first
+    /// suggestion. When the pool has no room for a plan's workspace, take another plan, with other bits.
     Adaptive,
+    /// Take a plan that was tuned earlier, or else the first suggestion, of those that give the same bits
+    /// each time. No call stops to tune: only `prepare` does.
+    #[default]
+    Stored,
 }
 
 /// Which code the CPU device runs for a kernel that has both a Rust body and CUDA source or PTX.
@@ -176,7 +180,7 @@ impl Default for Config {
             memory_growth: true,
             pinned_limit: None,
             pinned_growth: true,
-            tuning: Tuning::Adaptive,
+            tuning: Tuning::Stored,
             auto_graphs: true,
             debug_sync: false,
             check_kernels: false,

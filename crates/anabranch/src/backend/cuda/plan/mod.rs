@@ -1,6 +1,7 @@
 //! Plans for matrix products, convolutions and attention: which routine runs, and how it is chosen.
 
 mod attention;
+mod choices;
 mod conv;
 mod descriptor;
 mod engine;
@@ -9,6 +10,7 @@ mod matmul;
 mod plain;
 mod planner;
 mod probe;
+mod refusal;
 mod sample;
 mod search;
 mod sources;

@@ -1,17 +1,23 @@
-//! Finds a plan among the libraries' candidates: the first that is right, or the fastest.
+//! Finds a plan among the libraries' candidates: a stored one, the first that is right, or the fastest.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::Plan;
+use super::choices::{Choice, Place};
 use super::probe::{Probe, Trial};
+use super::refusal::unless_refused;
+use super::sample::Sample;
 use super::sources::{Candidate, SOURCES, Source, is_trusted};
 use super::stages::{Route, could_round_early};
 use crate::backend::cuda::{Context, Queue, libraries};
 use crate::backend::library::PlanRequest;
 use crate::backend::{Scratch, Work};
 use crate::base::config::Tuning;
-use crate::base::error::{ErrorKind, Outcome};
+use crate::base::error::{Outcome, unsupported};
 
 /// The most memory for the operands of a probe that only verifies, and for one that also times.
 const VERIFYING_MEMORY: usize = 256 << 20;
@@ -23,73 +29,122 @@ const FEW_TERMS: usize = 1 << 28;
 /// Part of the key of a stored choice. It changes whenever older choices must not be used.
 const FORMAT: u32 = 3;
 
-/// Whether a better plan may yet be found.
+/// Which candidate a search looks for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Standing {
-    /// There was too little memory to try the candidates.
-    Provisional,
-    /// It has not been timed against others.
-    Untuned,
-    Final,
+pub(super) enum Effort {
+    /// The first that is right.
+    First,
+    /// A stored one, or else the first that is right.
+    Stored,
+    /// A stored one, or else the fastest.
+    Fastest,
+}
+
+#[derive(Clone)]
+pub(super) struct Found {
+    pub plan: Arc<Plan>,
+    pub choice: Choice,
+    /// Whether it was timed against others, in this run or an earlier one.
+    pub is_tuned: bool,
+    /// Whether it gives the same bits each time.
+    pub is_deterministic: bool,
 }
 
 pub(super) struct Search<'a> {
     queue: &'a Queue,
     request: &'a PlanRequest,
     scratch: &'a dyn Scratch,
-    was_short_of_memory: Cell<bool>,
+    stopwatch: &'a Mutex<()>,
+    /// The size of a probe or a workspace that there was no memory for.
+    lacked: Cell<Option<usize>>,
     /// Whether a candidate for the problem has been wrong, in this search or an earlier one.
     pub is_suspect: Cell<bool>,
 }
 
 impl<'a> Search<'a> {
     /// The caller has `queue` to itself, with its context current.
-    pub fn new(queue: &'a Queue, request: &'a PlanRequest, scratch: &'a dyn Scratch) -> Self {
-        Self {
-            queue,
-            request,
-            scratch,
-            was_short_of_memory: false.into(),
-            is_suspect: false.into(),
-        }
+    pub fn new(
+        queue: &'a Queue,
+        request: &'a PlanRequest,
+        scratch: &'a dyn Scratch,
+        stopwatch: &'a Mutex<()>,
+    ) -> Self {
+        Self { queue, request, scratch, stopwatch, lacked: None.into(), is_suspect: false.into() }
     }
 
-    /// A plan, or `None` if the caller `has_one` and nothing better can be found now.
-    pub fn run(&self, has_one: bool) -> Outcome<(Option<Plan>, Standing)> {
-        let (context, PlanRequest { problem, tuning, .. }) = (&self.queue.context, self.request);
-        context.load_plain_kernels(&problem.work)?;
+    /// If memory is too short to try the candidates, this fails unless it `may_make_do` without them.
+    pub fn run(&self, effort: Effort, may_make_do: bool) -> Outcome<Found> {
+        let problem = &self.request.problem;
+        self.queue.context.load_plain_kernels(&problem.work)?;
         if !is_trusted(problem) {
-            return Ok((Some(self.plain()), Standing::Final));
+            return Ok(self.plain());
         }
         // A library that is missing is an error, rather than a reason to be slow without a word.
-        let key = self.key()?;
-        if let Some(plan) = self.recall(&key)? {
-            return Ok((Some(plan), Standing::Final));
+        let versions = self.versions()?;
+        if effort != Effort::First
+            && let Some(found) = self.recall(&versions)?
+        {
+            return Ok(found);
         }
-        let times = matches!(tuning, Tuning::Quick | Tuning::Thorough);
-        let fits = Probe::fits(problem, if times { TUNING_MEMORY } else { VERIFYING_MEMORY });
+        let key = (effort == Effort::Fastest).then(|| self.key(&versions, self.request.tuning));
+        let found = self.among_candidates(self.request, key.as_deref())?;
+        match self.lacked.get() {
+            Some(bytes) if !may_make_do && !found.is_tuned => Err(self.scratch.lack(bytes)),
+            _ => Ok(found),
+        }
+    }
+
+    /// Whether the candidates could be timed, given enough memory.
+    pub fn can_tune(&self) -> bool {
+        is_trusted(&self.request.problem) && Probe::fits(&self.request.problem, TUNING_MEMORY)
+    }
+
+    /// `found`, or a plan with a smaller workspace if there is no room for that one's.
+    pub fn shrink_to_fit(&self, mut found: Found) -> Outcome<Found> {
+        let mut asked = *self.request;
+        while let Some(room) = self.scratch.room_if_short_of(found.plan.workspace_bytes())? {
+            asked = asked.smaller(room);
+            found = self.among_candidates(&asked, None)?;
+        }
+        if found.choice == Choice::Plain && self.lacked.get().is_some() {
+            let work = &self.request.problem.work;
+            log::warn!("for lack of memory, {work:?} keeps the plain routine, which is slow");
+        }
+        Ok(found)
+    }
+
+    /// The plan of an earlier search on this device, which needs no probe.
+    pub fn rebuild(&self, choice: Choice) -> Outcome<Found> {
+        let Choice::Library(place) = choice else { return Ok(self.plain()) };
+        let work = &self.request.problem.work;
+        let lost = || unsupported(format!("the library no longer offers the plan for {work:?}"));
+        self.at(place)?.ok_or_else(lost)
+    }
+
+    /// The first candidate for `asked` that is right or, given a `key` to store it under, the fastest.
+    fn among_candidates(&self, asked: &PlanRequest, key: Option<&str>) -> Outcome<Found> {
+        let problem = &asked.problem;
+        let fits =
+            Probe::fits(problem, if key.is_some() { TUNING_MEMORY } else { VERIFYING_MEMORY });
         let probe = if fits { Probe::new(self.queue, problem, self.scratch)? } else { None };
-        self.was_short_of_memory.set(fits && probe.is_none());
-        let plan = match &probe {
-            Some(probe) if times => Some(self.fastest(probe, &key)?),
-            Some(probe) => Some(self.first(Some(probe))?),
-            None if has_one => None,
-            None if self.is_suspect.get() || problem.work.all_terms() <= FEW_TERMS => {
-                Some(self.plain())
+        self.lacked.set((fits && probe.is_none()).then(|| Sample::bytes(problem)));
+        match (&probe, key) {
+            (Some(probe), Some(key)) => self.fastest(probe, key),
+            (None, _) if self.is_suspect.get() || problem.work.all_terms() <= FEW_TERMS => {
+                Ok(self.plain())
             }
-            None => Some(self.first(None)?),
-        };
-        let standing = if times { Standing::Final } else { Standing::Untuned };
-        Ok((plan, if self.was_short_of_memory.get() { Standing::Provisional } else { standing }))
+            (probe, _) => self.first(asked, probe.as_ref()),
+        }
     }
 
-    fn plain(&self) -> Plan {
+    fn plain(&self) -> Found {
         log::debug!("the plain routine takes {:?}", self.request);
-        Plan::new(&self.queue.context, self.request, None)
+        let plan = Arc::new(Plan::new(&self.queue.context, self.request, None));
+        Found { plan, choice: Choice::Plain, is_tuned: false, is_deterministic: true }
     }
 
-    /// All that the candidates and their times depend on.
-    fn key(&self) -> Outcome<String> {
+    /// All that the candidates and their times depend on, apart from the request.
+    fn versions(&self) -> Outcome<String> {
         let Context { properties, library_path, without, .. } = &*self.queue.context;
         let mut handles = self.queue.handles.lock();
         let versions = match self.request.problem.work {
@@ -99,45 +154,60 @@ impl<'a> Search<'a> {
                 [Some(&cudnn.version), Some(&cudnn.cublas_lt(library_path)?.version)]
             }
         };
-        let mut request = *self.request;
-        if request.tuning == Tuning::Adaptive {
-            request.tuning = Tuning::Quick;
-        }
         let driver = &libraries::driver(library_path)?.version;
         let gpu = (&properties.name, properties.multiprocessors, driver, without.bf16);
-        let release = env!("CARGO_PKG_VERSION");
-        Ok(format!("{FORMAT} {release} {gpu:?} {versions:?} {request:?} {SOURCES:?}"))
+        Ok(format!("{} {gpu:?} {versions:?}", env!("CARGO_PKG_VERSION")))
+    }
+
+    /// What a search in the mode `tuning` stores its choice under.
+    fn key(&self, versions: &str, tuning: Tuning) -> String {
+        let tuning = if tuning == Tuning::Adaptive { Tuning::Quick } else { tuning };
+        format!("{FORMAT} {versions} {:?} {SOURCES:?}", PlanRequest { tuning, ..*self.request })
     }
 
     /// The plan that an earlier search verified, chose and stored.
-    fn recall(&self, key: &str) -> Outcome<Option<Plan>> {
-        if matches!(self.request.tuning, Tuning::Off | Tuning::Deterministic) {
-            return Ok(None);
+    fn recall(&self, versions: &str) -> Outcome<Option<Found>> {
+        let modes: &[Tuning] = match self.request.tuning {
+            Tuning::Off | Tuning::Deterministic => &[],
+            Tuning::Thorough => &[Tuning::Thorough],
+            _ => &[Tuning::Thorough, Tuning::Quick, Tuning::Stored],
+        };
+        for &tuning in modes {
+            let stored = self.queue.context.disk_cache.get("plans", &self.key(versions, tuning));
+            let Some(&[source, index]) = stored.as_deref() else { continue };
+            let workspace_limit = self.request.workspace_limit;
+            let place = Place { source, index, tuning, workspace_limit, only_first: false };
+            if let Some(found) = self.at(place)? {
+                return Ok(Some(Found { is_tuned: true, ..found }));
+            }
         }
-        let choice = self.queue.context.disk_cache.get("plans", key);
-        let Some(&[source, index]) = choice.as_deref() else { return Ok(None) };
-        let Some(source) = SOURCES.get(usize::from(source)) else { return Ok(None) };
-        self.candidates(source, false)?
-            .get(usize::from(index))
-            .map_or(Ok(None), |one| self.build(one))
+        Ok(None)
+    }
+
+    /// Builds the candidate at `place`, if there is one.
+    fn at(&self, place: Place) -> Outcome<Option<Found>> {
+        let Place { source, tuning, workspace_limit, only_first, .. } = place;
+        let asked = PlanRequest { tuning, workspace_limit, ..*self.request };
+        let candidates = self.candidates(&asked, source, only_first)?;
+        let candidate = candidates.iter().find(|(other, _)| *other == place);
+        candidate.map_or(Ok(None), |(_, candidate)| self.build(place, candidate))
     }
 
     /// The first candidate that builds and, if there is a probe, is right.
-    fn first(&self, probe: Option<&Probe>) -> Outcome<Plan> {
-        let all = SOURCES.iter().map(|source| (source, false));
-        for (source, only_first) in [(&SOURCES[0], true)].into_iter().chain(all) {
-            let needs_proof =
-                source.route == Route::Fused && could_round_early(&self.request.problem);
+    fn first(&self, asked: &PlanRequest, probe: Option<&Probe>) -> Outcome<Found> {
+        let all = (0..).zip(&SOURCES).map(|source| (source, false));
+        for ((number, source), only_first) in [((0, &SOURCES[0]), true)].into_iter().chain(all) {
+            let needs_proof = source.route == Route::Fused && could_round_early(&asked.problem);
             if needs_proof && probe.is_none() {
                 continue;
             }
-            for candidate in self.candidates(source, only_first)? {
-                let Some(plan) = self.build(&candidate)? else { continue };
+            for (place, candidate) in self.candidates(asked, number, only_first)? {
+                let Some(found) = self.build(place, &candidate)? else { continue };
                 let verify = |trial: &Trial| self.verify(trial, source, &candidate);
-                if probe.map_or(Ok(Some(true)), |probe| self.try_out(probe, &plan, verify))?
+                if probe.map_or(Ok(Some(true)), |probe| self.try_out(probe, &found.plan, verify))?
                     == Some(true)
                 {
-                    return Ok(plan);
+                    return Ok(found);
                 }
             }
         }
@@ -145,13 +215,13 @@ impl<'a> Search<'a> {
     }
 
     /// The fastest candidate that is right, of those that there is time for. It is stored under `key`.
-    fn fastest(&self, probe: &Probe, key: &str) -> Outcome<Plan> {
+    fn fastest(&self, probe: &Probe, key: &str) -> Outcome<Found> {
         let thorough = self.request.tuning == Tuning::Thorough;
         let patience = Duration::from_secs(if thorough { 30 } else { 1 });
         // The time counts from the first candidate that is right, by when the library has loaded.
         let mut deadline = None;
-        let mut best: Option<(Duration, [u8; 2], Plan)> = None;
-        'sources: for (place, source) in (0..).zip(&SOURCES) {
+        let mut best: Option<(Duration, [u8; 2], Found)> = None;
+        'sources: for (number, source) in (0..).zip(&SOURCES) {
             let is_needless = source.route == Route::Apart && !self.request.problem.has_epilogue();
             if best.is_some() && (is_needless || source.is_last_resort()) {
                 continue;
@@ -163,7 +233,7 @@ impl<'a> Search<'a> {
                 _ => [3, 0],
             };
             let mut first_trial = None::<Instant>;
-            for (index, candidate) in (0..=u8::MAX).zip(self.candidates(source, false)?) {
+            for (place, candidate) in self.candidates(self.request, number, false)? {
                 let left = &mut allowance[usize::from(candidate.compiles())];
                 if first_trial.is_some_and(|ended| ended.elapsed() > patience) {
                     break;
@@ -171,41 +241,59 @@ impl<'a> Search<'a> {
                 if deadline.is_some_and(|deadline| Instant::now() > deadline) {
                     break 'sources;
                 }
-                let plan = if *left > 0 { self.build(&candidate)? } else { None };
-                let Some(plan) = plan.filter(|plan| plan.workspace_bytes() <= TUNING_WORKSPACE)
+                let found = if *left > 0 { self.build(place, &candidate)? } else { None };
+                let Some(found) = found.filter(|it| it.plan.workspace_bytes() <= TUNING_WORKSPACE)
                 else {
                     continue;
                 };
-                let time_if_right = |trial: &Trial| match self.verify(trial, source, &candidate)? {
-                    true => trial.time().map(Some),
-                    false => Ok(None),
+                let time_if_right = |trial: &Trial| {
+                    let is_right = self.verify(trial, source, &candidate)?;
+                    is_right.then(|| self.time(trial)).transpose()
                 };
-                let time = self.try_out(probe, &plan, time_if_right)?.flatten();
+                let time = self.try_out(probe, &found.plan, time_if_right)?.flatten();
                 first_trial.get_or_insert_with(Instant::now);
                 let Some(time) = time else { continue };
                 log::trace!("{candidate} from {source:?} takes {time:?}");
                 *left -= 1;
                 deadline.get_or_insert(Instant::now() + patience);
                 if best.as_ref().is_none_or(|(least, ..)| time < *least) {
-                    best = Some((time, [place, index], plan));
+                    best = Some((time, [place.source, place.index], found));
                 }
             }
         }
-        let Some((time, choice, plan)) = best else { return Ok(self.plain()) };
+        let Some((time, choice, found)) = best else { return Ok(self.plain()) };
         log::debug!("{:?} takes {time:?} with choice {choice:?}", self.request);
-        if !self.was_short_of_memory.get() {
+        if self.lacked.get().is_none() {
             self.queue.context.disk_cache.put("plans", key, &choice);
         }
-        Ok(plan)
+        Ok(Found { is_tuned: true, ..found })
     }
 
-    fn candidates(&self, source: &Source, only_first: bool) -> Outcome<Vec<Candidate>> {
-        let candidates = source.candidates(self.queue, self.request, only_first);
-        Ok(self.unless_refused(candidates)?.unwrap_or_default())
+    /// What the source with this number suggests when `asked`, less what the request's mode rules out.
+    fn candidates(
+        &self,
+        asked: &PlanRequest,
+        source: u8,
+        only_first: bool,
+    ) -> Outcome<Vec<(Place, Candidate)>> {
+        let Some(from) = SOURCES.get(usize::from(source)) else { return Ok(Vec::new()) };
+        let all = unless_refused(self.queue, || from.candidates(self.queue, asked, only_first))?;
+        let PlanRequest { tuning, workspace_limit, .. } = *asked;
+        let place = |index| Place { source, index, tuning, workspace_limit, only_first };
+        let may_vary = !matches!(self.request.tuning, Tuning::Stored | Tuning::Deterministic);
+        let placed = (0..=u8::MAX).map(place).zip(all.unwrap_or_default());
+        Ok(placed.filter(|(_, candidate)| may_vary || candidate.is_deterministic()).collect())
     }
 
-    fn build(&self, candidate: &Candidate) -> Outcome<Option<Plan>> {
-        Ok(self.unless_refused(candidate.build(self.queue, self.request))?.flatten())
+    fn build(&self, place: Place, candidate: &Candidate) -> Outcome<Option<Found>> {
+        let plan = unless_refused(self.queue, || candidate.build(self.queue, self.request))?;
+        let plan = plan.flatten().filter(|plan| plan.workspace_bytes() <= place.workspace_limit);
+        Ok(plan.map(|plan| Found {
+            plan: Arc::new(plan),
+            choice: Choice::Library(place),
+            is_tuned: false,
+            is_deterministic: candidate.is_deterministic(),
+        }))
     }
 
     /// `None` if the plan refuses to run, or there is no memory for its workspace.
@@ -213,13 +301,13 @@ impl<'a> Search<'a> {
         &self,
         probe: &Probe,
         plan: &Plan,
-        test: impl FnOnce(&Trial) -> Outcome<R>,
+        test: impl Fn(&Trial) -> Outcome<R>,
     ) -> Outcome<Option<R>> {
         let Some(trial) = probe.trial(plan, self.scratch)? else {
-            self.was_short_of_memory.set(true);
+            self.lacked.set(Some(plan.workspace_bytes()));
             return Ok(None);
         };
-        self.unless_refused(test(&trial))
+        unless_refused(self.queue, || test(&trial))
     }
 
     fn verify(&self, trial: &Trial, source: &Source, candidate: &Candidate) -> Outcome<bool> {
@@ -231,20 +319,8 @@ impl<'a> Search<'a> {
         Ok(is_right)
     }
 
-    /// Turns a library's refusal into `None`. A lack of memory and a fault of the device stay errors.
-    fn unless_refused<T>(&self, outcome: Outcome<T>) -> Outcome<Option<T>> {
-        outcome.map(Some).or_else(|cause| {
-            let is_refusal = matches!(
-                *cause,
-                ErrorKind::Driver { .. }
-                    | ErrorKind::Unsupported { .. }
-                    | ErrorKind::LibraryUnavailable { .. }
-            );
-            if !is_refusal || self.queue.context.may_lack_memory(&cause) {
-                return Err(cause);
-            }
-            log::trace!("a candidate is refused: {cause}");
-            self.queue.synchronize().map(|()| None)
-        })
+    fn time(&self, trial: &Trial) -> Outcome<Duration> {
+        let _alone = self.stopwatch.lock();
+        trial.time()
     }
 }

@@ -140,6 +140,7 @@ impl Source {
                 let workspace = WORKSPACE.min(request.workspace_limit - stages.bytes);
                 let (handle, most) = (handles.cublas_lt(queue)?, if thorough { 32 } else { 8 });
                 if (handle.library.version[..] < [12, 1][..] && is_too_large_for_12_0(&shape))
+                    || c_int::try_from(shape.batch).is_err()
                     || (problem.kind.size() == 1 && !has_whole_vectors(&shape))
                 {
                     return Ok(Vec::new());
@@ -159,9 +160,6 @@ impl Source {
                 engines.retain(|engine| thorough || !engine.compiles);
                 // A transform's error spoils small results, and hides from a probe in the rounding of the others.
                 engines.retain(|engine| kind == ElementKind::F32 || !engine.transforms);
-                engines.retain(|engine| {
-                    engine.deterministic || request.tuning != Tuning::Deterministic
-                });
                 engines.into_iter().map(Suggestion::Cudnn).collect()
             }
             (Library::Cudnn(mode @ CUDNN_HEUR_MODE_A), _, Work::Attention(shape)) => {
@@ -188,6 +186,11 @@ impl Candidate {
             && !matches!(self.stages.inner.work, Work::Attention(_))
     }
 
+    /// Whether it gives the same bits each time, which one that adds with atomics does not.
+    pub fn is_deterministic(&self) -> bool {
+        !matches!(&self.suggestion, Suggestion::Cudnn(engine) if !engine.deterministic)
+    }
+
     /// `None` if the plan would need too large a workspace.
     pub fn build(&self, queue: &Queue, request: &PlanRequest) -> Outcome<Option<Plan>> {
         let routine = match &self.suggestion {
@@ -198,7 +201,7 @@ impl Candidate {
         };
         let is_modest = routine.workspace_bytes() <= WORKSPACE.max(2 * self.stages.inner.bytes());
         let plan = Plan::new(&queue.context, request, Some((self.stages, routine)));
-        Ok((is_modest && plan.workspace_bytes() <= request.workspace_limit).then_some(plan))
+        Ok(is_modest.then_some(plan))
     }
 }
 
