@@ -175,3 +175,18 @@ fn graphs_are_bounded_for_the_device_and_building_them_never_makes_the_driver_wa
         Ok(())
     });
 }
+
+#[test]
+fn a_device_that_finds_no_room_for_graphs_still_builds_them() {
+    with_driver(13000, &[], || {
+        for function in ["cuGraphCreate", "cuGraphInstantiateWithFlags"] {
+            mock::run_out_of_memory_in(function);
+            let mut looper = Looper::new(&device())?;
+            assert_eq!(mock::failed(), function);
+            looper.pass_that_calls("cuGraphLaunch")?;
+            drop(looper);
+            assert_eq!(mock::leaks(), "");
+        }
+        Ok(())
+    });
+}

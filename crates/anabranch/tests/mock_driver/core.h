@@ -126,7 +126,7 @@ static Object *make(const char *kind) {
     Object *object = calloc(1, sizeof *object);
     *object = (Object){.kind = kind, .next = objects, .alive = 1, .gpu = current ? GPU : -1};
     object->is_green = current >= contexts + GREEN;
-    object->lasts = object->is_green || is_among(kind, " cublas cublasLt cudnn ");
+    object->lasts = object->is_green || is_among(kind, " cublas cublasLt cudnn sum ");
     return objects = object;
 }
 

@@ -6,11 +6,18 @@ use anabranch::{
     Conv2d, Device, DeviceSelector, Epilogue, Grid, Matmul, MemoryLimit, Out, Result, Tuning,
 };
 
-use crate::common::{MIB, config};
+use crate::common::MIB;
 use crate::mock::{self, with_driver};
 
 const OUT_OF_MEMORY: i32 = 2;
 const UNKNOWN: i32 = 999;
+
+/// Making room for automatic graphs takes hundreds of like calls, whose failure `chains` tests.
+fn config() -> anabranch::Config {
+    let mut config = crate::common::config();
+    config.auto_graphs = false;
+    config
+}
 
 /// Runs `work` once for each call that opening, using and closing a device makes, with that call
 /// failing, and after each failure once more. `reached` must be among those calls.

@@ -53,7 +53,9 @@ fn a_capture_reaches_the_driver_at_its_end_and_a_replay_is_one_call() {
             assert_eq!(calls(), "");
             Ok(())
         })?;
-        assert!(calls().ends_with("cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy"));
+        let made = calls();
+        assert_eq!(made.matches("cuStreamEndCapture").count(), 1);
+        assert!(made.ends_with("cuGraphInstantiateWithFlags cuGraphDestroy"), "{made}");
         s.replay(&graph)?;
         assert_eq!(calls(), "cuGraphLaunch");
         assert_eq!(read(&s, &y), [5]);

@@ -11,7 +11,7 @@ use super::sys::driver::*;
 use super::width::Chains;
 use super::{Context, Place, Queue};
 use crate::backend::{Kept, Node, Operation};
-use crate::base::error::{ErrorKind, Outcome};
+use crate::base::error::Outcome;
 
 type Nodes = SmallVec<[Handle; 2]>;
 
@@ -37,15 +37,13 @@ impl Graph {
             return Self::record(context, Place::Primary, nodes);
         }
         let place = context.place_for_capture();
-        Self::record(context, place, nodes).or_else(|cause| match *cause {
-            ErrorKind::Driver { .. }
-                if place == Place::Green && !context.may_lack_memory(&cause) =>
-            {
+        match Self::record(context, place, nodes) {
+            Err(cause) if place == Place::Green && context.may_be_due_to_green(&cause) => {
                 log::debug!("a graph is recorded in the primary context: {cause}");
                 Self::record(context, Place::Primary, nodes)
             }
-            _ => Err(cause),
-        })
+            built => built,
+        }
     }
 
     fn record(context: &Arc<Context>, place: Place, nodes: &[Node]) -> Outcome<Self> {

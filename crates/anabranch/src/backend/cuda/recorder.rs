@@ -18,7 +18,7 @@ use super::sys::Handle;
 use super::sys::driver::*;
 use super::{Context, Queue, Template};
 use crate::backend::{self, Either};
-use crate::base::error::{Outcome, unsupported};
+use crate::base::error::{ErrorKind, Outcome, unsupported};
 
 /// A stream that is only ever captured, with its handles of the libraries.
 pub(super) struct Recorder {
@@ -80,6 +80,11 @@ impl Recorder {
 impl Context {
     pub(super) fn green(&self) -> Option<&'static Green> {
         self.primary.green.as_ref().filter(|_| !self.without.green_contexts)
+    }
+
+    /// Whether work that could not be recorded in the green context may succeed in the primary one.
+    pub(super) fn may_be_due_to_green(&self, cause: &ErrorKind) -> bool {
+        matches!(cause, ErrorKind::Driver { .. }) && !self.may_lack_memory(cause)
     }
 
     /// The best place for a user's capture.

@@ -83,9 +83,9 @@ impl Plan {
         self.can_be_recorded.load(Ordering::Relaxed)
     }
 
-    /// Keeps the plan out of the green context from now on, unless the cause may pass.
+    /// Keeps the plan out of the green context from now on, if that may be the cause.
     pub(super) fn note_failure_to_record(&self, cause: &ErrorKind) {
-        if matches!(cause, ErrorKind::Driver { .. }) && !self.context.may_lack_memory(cause) {
+        if self.context.may_be_due_to_green(cause) {
             log::debug!("{:?} cannot be recorded: {cause}", self.request.problem);
             self.can_be_recorded.store(false, Ordering::Relaxed);
         }

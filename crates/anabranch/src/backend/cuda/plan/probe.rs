@@ -59,6 +59,7 @@ impl<'a> Probe<'a> {
         if plan.map_or(context.green().is_some(), Plan::can_be_recorded) {
             match context.record(Place::Green, |queue| enqueue(queue.0.cuda()?)) {
                 Ok(template) => graph = Some(template.instantiate()?),
+                Err(cause) if !context.may_be_due_to_green(&cause) => return Err(cause),
                 Err(cause) => plan.into_iter().for_each(|plan| plan.note_failure_to_record(&cause)),
             }
         }

@@ -90,7 +90,7 @@ impl Chains {
     ) -> Option<Prepared<'_>> {
         credit.earn(steps.len());
         let _unstalled = backend.keep_unstalled()?;
-        let variants = self.by_run.lock().pop(&key).unwrap_or_default();
+        let variants = self.by_run.lock().get_mut(&key).map(std::mem::take).unwrap_or_default();
         let mut prepared = Prepared { cache: self, key, variants, patched: None };
         let price = steps.len() * PRICE;
         let can_build = credit.0 >= price && prepared.variants.len() < MOST_VARIANTS;
@@ -154,9 +154,11 @@ impl Prepared<'_> {
 
 impl Drop for Prepared<'_> {
     fn drop(&mut self) {
-        if !self.variants.is_empty() {
-            self.cache.by_run.lock().put(self.key, std::mem::take(&mut self.variants));
-        }
+        let mut by_run = self.cache.by_run.lock();
+        match self.variants.is_empty() {
+            true => by_run.pop(&self.key),
+            false => by_run.put(self.key, std::mem::take(&mut self.variants)),
+        };
     }
 }
 
