@@ -149,7 +149,12 @@ fn whatever_observes_a_stream_sees_its_held_work() -> Result<()> {
         },
         &|x| s.record_event().and_then(|_| once_done(x)),
         &|x| second.wait_for(&s).and_then(|()| once_done(x)),
-        &|x| s.lend(&mut *x)?.take_back().map(drop).and_then(|()| once_done(x)),
+        &|x| {
+            // An array that has been lent stays out of graphs, so the loop goes on with another.
+            let lent = std::mem::replace(x, s.alloc(1)?);
+            let lent = s.lend(lent)?.take_back()?;
+            once_done(&lent).and_then(|value| s.fill(x, value).map(|()| value))
+        },
     ];
     for observe in observers {
         let mut x = s.zeros(1)?;
@@ -302,9 +307,9 @@ fn a_program_with_too_many_runs_soon_builds_few_graphs() -> Result<()> {
             s.synchronize()?;
         }
     }
-    // Without a limit there would be five graphs for each stretch.
+    // Without a limit there would be five graphs for each stretch. Replays earn some more.
     let counters = device.counters();
-    assert!(counters.graphs_built < 1000, "{counters:?}");
+    assert!(counters.graphs_built < 600 + counters.replayed / 40, "{counters:?}");
     Ok(())
 }
 

@@ -1,8 +1,8 @@
 //! What the runtime does unasked, which neither the program nor other CUDA code may notice.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::time::{Duration, Instant};
 
 use anabranch::{Array, Config, Device, Grid, Matmul, Out, Result, Stream, bf16};
 
@@ -83,13 +83,17 @@ fn gpu_only_a_stream_whose_handle_was_lent_holds_nothing_until_it_is_dropped() -
 fn a_consumer_does_not_wait_for_the_rest_of_its_producers_run() -> Result<()> {
     let device = cpu();
     let [s, consumer] = streams(&device);
-    let (fetched, fetches) = mpsc::channel::<()>();
-    let (fetches, is_late) = (Mutex::new(fetches), Arc::new(AtomicBool::new(false)));
-    let was_late = is_late.clone();
+    let counts = Arc::new([0; 2].map(AtomicI32::new));
+    let shared = counts.clone();
     // The step after the one that is fetched goes on only once the consumer has its result.
     let step = device.kernel::<(Out<i32>, i32)>("step").cpu(move |(x, number)| {
-        if number == 6 && fetches.lock().unwrap().recv_timeout(Duration::from_secs(5)).is_err() {
-            is_late.store(true, Ordering::Relaxed);
+        let ([fetched, late_passes], start) = (&*shared, Instant::now());
+        while number == 6 && fetched.load(Ordering::Relaxed) <= x[0] {
+            if start.elapsed() > Duration::from_secs(1) {
+                late_passes.fetch_add(1, Ordering::Relaxed);
+                break;
+            }
+            std::thread::yield_now();
         }
         x[0] += 1;
     });
@@ -102,8 +106,9 @@ fn a_consumer_does_not_wait_for_the_rest_of_its_producers_run() -> Result<()> {
             unsafe { s.launch(&step, Grid::for_len(1), (x, number))? };
         }
         assert_eq!(read(&consumer, &early), [6 * (pass + 1)]);
-        assert!(!was_late.load(Ordering::Relaxed), "in pass {pass}");
-        fetched.send(()).unwrap();
+        counts[0].store(6 * (pass + 1), Ordering::Relaxed);
+        // Runs change their lengths if this thread is slow, and each new one has to learn of the consumer.
+        assert!(counts[1].load(Ordering::Relaxed) < 6, "in pass {pass}");
         s.synchronize()
     });
     Ok(())

@@ -222,7 +222,7 @@ impl Lanes {
 
     /// Destroys the automatic graphs. A loop that goes on builds its own again.
     pub fn drop_graphs(&self) {
-        self.chains.clear();
+        self.chains.clear(None);
     }
 
     /// The sum of the lanes' counters. The pools' allocations are not among them.

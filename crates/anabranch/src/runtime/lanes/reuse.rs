@@ -28,7 +28,7 @@ pub(super) struct Registry {
 struct Unused {
     /// The lanes of the streams that were dropped last, oldest first. They may still have work.
     spare: VecDeque<u32>,
-    /// Further lanes, which have no work, and have given up their threads, events and runs.
+    /// Further lanes, which have no work, and have given up their threads, events and graphs.
     parked: Vec<u32>,
 }
 
@@ -103,6 +103,7 @@ impl Lanes {
         lane.drop_events();
         lane.forget_waits();
         lane.forget_runs();
+        self.chains.clear(Some(index));
         let mut registry = self.registry.lock();
         registry.awake.remove(&index);
         registry.unused(lane.kind).parked.push(index);

@@ -75,9 +75,14 @@ impl Chains {
             + self.totals.steps.load(Relaxed) * STEP_BYTES
     }
 
-    pub fn clear(&self) {
-        let all = std::mem::replace(&mut *self.by_run.lock(), LruCache::unbounded());
-        drop(all);
+    /// Drops the chains of one lane, or of all.
+    pub fn clear(&self, lane: Option<u32>) {
+        let mut by_run = self.by_run.lock();
+        let keys = by_run.iter().map(|(key, _)| *key);
+        let keys = Vec::from_iter(keys.filter(|key| lane.is_none_or(|lane| lane == key.0)));
+        let removed = Vec::from_iter(keys.iter().map(|key| by_run.pop(key)));
+        drop(by_run);
+        drop(removed);
     }
 
     /// A chain for `steps`, which are the run of this key. `None` if they are to be issued eagerly.

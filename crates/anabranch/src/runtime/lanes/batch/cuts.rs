@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use foldhash::fast::FixedState;
 
 /// How many of a lane's latest operations can be traced to their places.
-const RECENT: usize = 1024;
+const RECENT: usize = 512;
 /// All places are forgotten after so many runs, or when there are so many, since the consumers may be gone.
 const MOST_RUNS: u32 = 8192;
 const MOST_PLACES: usize = 4096;
