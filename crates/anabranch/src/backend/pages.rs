@@ -15,6 +15,10 @@ pub(crate) trait Pages: Send + Sync {
     fn reserve(&self, bytes: usize) -> Outcome<Option<usize>>;
 
     /// # Safety
+    /// `address` came from [`reserve`](Self::reserve), and nothing is mapped in that range.
+    unsafe fn unreserve(&self, address: usize) -> Outcome;
+
+    /// # Safety
     /// The range is whole pages of one reservation, none of them mapped.
     unsafe fn map(&self, address: usize, bytes: usize) -> Outcome<bool>;
 

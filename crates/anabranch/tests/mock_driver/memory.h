@@ -120,7 +120,13 @@ int cuMemAddressReserve(char **at, size_t size) {
     for (Object *it = memories; it; it = it->next_memory) reserved += strcmp(it->kind, "addresses") ? 0 : it->size;
     return reserved > ADDRESSES ? OUT_OF_MEMORY : take("addresses", at, size, PROT_NONE);
 }
-int cuMemAddressFree(char *at, size_t size) { ENTER; return give_back("addresses", at, size); }
+int cuMemAddressFree(char *at, size_t size) {
+    ENTER;
+    // Nothing may be mapped there, unless the driver has refused to unmap it.
+    for (Object *it = memories; it && strcmp(failed_name, "cuMemUnmap"); it = it->next_memory)
+        REQUIRE(strcmp(it->kind, "mapping") || it->address < at || it->address >= at + size);
+    return give_back("addresses", at, size);
+}
 int cuMemCreate(Object **page, size_t size, Properties *properties) {
     ENTER;
     *page = make("page");

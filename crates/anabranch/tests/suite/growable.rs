@@ -2,7 +2,7 @@
 
 use anabranch::{Array, Device, ErrorKind, MemoryLimit, Resize, Result, Stream};
 
-use crate::common::{MIB, fails, let_others_run, mapping_device, read, stall, streams};
+use crate::common::{MIB, fails, let_others_run, mapping_device, on_threads, read, stall, streams};
 
 fn device() -> Device {
     mapping_device(|_| {})
@@ -118,6 +118,106 @@ fn dropped_arrays_give_back_their_addresses_and_pages() -> Result<()> {
         stream.synchronize()?;
     }
     assert_eq!((addresses.len(), device.memory().peak_reserved), (1, 2 * MIB));
+    Ok(())
+}
+
+#[test]
+fn threads_that_grow_and_drop_arrays_never_run_out_while_the_live_ones_fit() -> Result<()> {
+    // Each thread has at most 12 MiB, and leaves busy pages that no other size of array can use.
+    let device = limited(38 * MIB);
+    on_threads(3, |index| {
+        let (stream, mut rng) = (device.new_stream()?, fastrand::Rng::with_seed(index as u64));
+        for round in 0..300 {
+            let len = 2 * MIB * rng.usize(1..=3);
+            let mut x = stream.alloc_growable::<u8>(len, (12 * MIB) << rng.usize(..2))?;
+            stream.grow(&mut x, 2 * len)?;
+            stream.fill(&mut x, round as u8)?;
+        }
+        Ok(())
+    })?;
+    device.synchronize().and_then(|()| device.trim())?;
+    assert_eq!(device.memory().reserved, 0);
+    Ok(())
+}
+
+#[test]
+fn a_request_gets_its_room_though_another_thread_keeps_the_cached_memory_busy() -> Result<()> {
+    for grows in [false, true] {
+        let device = limited(4 * MIB);
+        let [a, b] = streams(&device);
+        let use_it_all = || a.full(2 * MIB, 1u16).map(drop);
+        use_it_all().and_then(|()| a.synchronize())?;
+        let first = stall(&a);
+        use_it_all()?;
+        a.record_event()?;
+        std::thread::scope(|scope| {
+            // Neither kind can use the cached block as it is.
+            let request = scope.spawn(|| match grows {
+                true => b.alloc_growable::<u8>(1, 1).map(drop),
+                false => b.alloc::<u8>(1).map(drop),
+            });
+            (0..5).for_each(|_| let_others_run());
+            let second = stall(&a);
+            use_it_all()?;
+            first.open();
+            (0..5).for_each(|_| let_others_run());
+            second.open();
+            request.join().unwrap()
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn arrays_that_come_and_go_behind_a_busy_stream_share_their_pages() -> Result<()> {
+    for first in [8 * MIB, 0] {
+        let device = device();
+        let [stream] = streams(&device);
+        let (mut last, rounds) = (stream.zeros::<u8>(100)?, 0..100);
+        let stalled = stall(&stream);
+        for round in rounds.clone() {
+            let mut x = stream.alloc_growable::<u8>(first, 1 << 30)?;
+            stream.grow(&mut x, 8 * MIB)?;
+            stream.fill(&mut x.slice_mut(8 * MIB - 1..)?, round as u8)?;
+            stream.copy(&x.slice(8 * MIB - 1..)?, &mut last.slice_mut(round..=round)?)?;
+        }
+        stalled.open();
+        assert_eq!(device.memory().peak_reserved, (2 + 8) * MIB);
+        assert!(read(&stream, &last).into_iter().map(usize::from).eq(rounds));
+    }
+    Ok(())
+}
+
+#[test]
+fn busy_pages_of_another_stream_are_bounded_and_taken_in_order() -> Result<()> {
+    let device = device();
+    let [a, b] = streams(&device);
+    let (mut seen, rounds) = (b.zeros::<u8>(100)?, 0..100);
+    let stalled = stall(&a);
+    for round in rounds.clone() {
+        let mut x = b.alloc_growable::<u8>(0, 1 << 30)?;
+        b.grow(&mut x, 8 * MIB)?;
+        b.fill(&mut x.slice_mut(..1)?, round as u8)?;
+        a.copy(&x.slice(..1)?, &mut seen.slice_mut(round..=round)?)?;
+    }
+    let_others_run();
+    stalled.open();
+    assert_eq!(device.memory().peak_reserved, (2 + 256) * MIB);
+    assert!(read(&a, &seen).into_iter().map(usize::from).eq(rounds));
+    Ok(())
+}
+
+#[test]
+fn cached_pages_beyond_an_arrays_end_serve_a_shortage() -> Result<()> {
+    let device = limited(16 * MIB);
+    let stream = device.streams().compute();
+    stream.fill(&mut stream.alloc_growable::<u8>(16 * MIB, 16 * MIB)?, 1)?;
+    let mut x = stream.alloc_growable::<u8>(1, 16 * MIB)?;
+    stream.fill(&mut x, 2)?;
+    drop(stream.full(14 * MIB, 3u8)?);
+    stream.grow(&mut x, 16 * MIB)?;
+    stream.fill(&mut x.slice_mut(1..)?, 2)?;
+    assert!(read(&stream, &x) == vec![2; 16 * MIB]);
     Ok(())
 }
 

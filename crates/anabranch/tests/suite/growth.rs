@@ -2,13 +2,14 @@
 //!
 //! These check results and counts. The `scaling` report of the benchmarks times the same work.
 
+use std::collections::BTreeSet;
 use std::future::Future;
 use std::pin::Pin;
 use std::task::{Context, Waker};
 
 use anabranch::{Array, Result};
 
-use crate::common::{Kernels, block_on, device, read, stall, streams};
+use crate::common::{Kernels, block_on, device, mapping_device, read, stall, streams};
 
 #[test]
 fn a_graph_that_reads_all_the_rows_written_so_far_is_a_chain() -> Result<()> {
@@ -84,6 +85,20 @@ fn a_fragmented_pool_places_large_arrays_and_still_fills_its_gaps() -> Result<()
     let memory = device.memory();
     assert_eq!((memory.live, memory.reserved), (200_000 * 256 + 20_000 * (16 << 10), reserved));
     assert!(memory.reserved < memory.live + memory.live / 10);
+    Ok(())
+}
+
+#[test]
+fn thousands_of_growable_arrays_take_over_each_others_addresses() -> Result<()> {
+    let device = mapping_device(|_| {});
+    let stream = device.streams().compute();
+    let addresses = || -> Result<BTreeSet<usize>> {
+        let arrays = (0..10_000).map(|_| stream.alloc_growable::<u8>(0, 1));
+        let mut arrays = arrays.collect::<Result<Vec<_>>>()?;
+        arrays.iter_mut().map(|x| Ok(stream.lend::<u8, _>(x)?.as_ptr().addr())).collect()
+    };
+    let first = addresses()?;
+    assert!(first.len() == 10_000 && first == addresses()?);
     Ok(())
 }
 

@@ -13,7 +13,7 @@ impl Stream {
     /// It sets aside addresses for them all, but takes memory only for those that it has. A GPU with
     /// no virtual memory management gives [`Unsupported`](crate::ErrorKind::Unsupported).
     ///
-    /// Each such array takes new pages from the driver, so it suits few and long-lived ones.
+    /// Each such array has pages of its own, so one that is not empty takes at least 2 MiB.
     ///
     /// ```
     /// let stream = anabranch::Device::global()?.streams().compute();
@@ -30,8 +30,9 @@ impl Stream {
             if len > max_len {
                 return Err(invalid("length", format!("{len} is over the most, {max_len}")));
             }
-            let buffer = Buffer::growable(call, self.core.device(), size_in_bytes::<T>(max_len)?)?;
-            buffer.grow(len * size_of::<T>())?;
+            let (most, user) = (size_in_bytes::<T>(max_len)?, self.core.user());
+            let buffer =
+                Buffer::growable(call, self.core.device(), len * size_of::<T>(), most, user)?;
             Ok(Array::of(buffer, len))
         })
     }

@@ -15,8 +15,8 @@ const PAGE: usize = 2 << 20;
 const SMALLEST_PAGE: usize = 4096;
 
 pub(super) struct HostPages {
-    /// The length of each live reservation, by address.
-    reservations: Mutex<HashMap<usize, usize>>,
+    /// The start and length of each live reservation, by the aligned address that was given out.
+    reservations: Mutex<HashMap<usize, (usize, usize)>>,
     maps: bool,
 }
 
@@ -25,9 +25,10 @@ impl HostPages {
         Self { reservations: Mutex::default(), maps: config.may_reserve_addresses() }
     }
 
-    fn create(&self, bytes: usize) -> Option<usize> {
-        let address = system::reserve(bytes)?;
-        self.reservations.lock().insert(address, bytes);
+    fn create(&self, bytes: usize, alignment: usize) -> Option<usize> {
+        let start = system::reserve(bytes)?;
+        let address = start.next_multiple_of(alignment);
+        self.reservations.lock().insert(address, (start, bytes));
         Some(address)
     }
 }
@@ -38,7 +39,12 @@ impl Pages for HostPages {
     }
 
     fn reserve(&self, bytes: usize) -> Outcome<Option<usize>> {
-        Ok(self.create(bytes.saturating_add(PAGE)).map(|start| start.next_multiple_of(PAGE)))
+        Ok(self.create(bytes.saturating_add(PAGE), PAGE))
+    }
+
+    unsafe fn unreserve(&self, address: usize) -> Outcome {
+        // SAFETY: the caller's promise, and an allocation here is a reservation like any other.
+        unsafe { self.free(address) }
     }
 
     unsafe fn map(&self, address: usize, bytes: usize) -> Outcome<bool> {
@@ -62,7 +68,7 @@ impl Pages for HostPages {
     }
 
     fn allocate(&self, _: Space, bytes: usize) -> Outcome<Option<usize>> {
-        let Some(address) = self.create(bytes) else { return Ok(None) };
+        let Some(address) = self.create(bytes, 1) else { return Ok(None) };
         // SAFETY: the reservation is new.
         unsafe {
             match self.map(address, bytes)? {
@@ -73,17 +79,17 @@ impl Pages for HostPages {
     }
 
     unsafe fn free(&self, address: usize) -> Outcome {
-        let Some(bytes) = self.reservations.lock().remove(&address) else { return Ok(()) };
+        let Some((start, bytes)) = self.reservations.lock().remove(&address) else { return Ok(()) };
         // SAFETY: the reservation is ours, and nothing uses it.
-        unsafe { system::release(address, bytes) }.map_err(|why| error::system("free memory", why))
+        unsafe { system::release(start, bytes) }.map_err(|why| error::system("free memory", why))
     }
 }
 
 impl Drop for HostPages {
     fn drop(&mut self) {
-        for (&address, &bytes) in self.reservations.get_mut().iter() {
+        for &(start, bytes) in self.reservations.get_mut().values() {
             // SAFETY: every array and every worker holds the device, so none is left.
-            let _ = unsafe { system::release(address, bytes) };
+            let _ = unsafe { system::release(start, bytes) };
         }
     }
 }

@@ -16,7 +16,8 @@ use crate::base::system::Room;
 /// All the memory that a device has taken, so that it can be returned when the device closes.
 pub(super) struct Holdings {
     page_size: Option<usize>,
-    reservations: Mutex<Vec<(usize, usize)>>,
+    /// The size of each reservation, by its address.
+    reservations: Mutex<HashMap<usize, usize>>,
     /// The size of each mapping, by its address.
     pages: Mutex<BTreeMap<usize, usize>>,
     allocations: Mutex<HashMap<usize, Space>>,
@@ -62,7 +63,7 @@ impl Holdings {
             for (page, size) in std::mem::take(&mut *self.pages.lock()) {
                 let _ = driver.cuMemUnmap(page, size);
             }
-            for (address, bytes) in self.reservations.lock().drain(..) {
+            for (address, bytes) in self.reservations.lock().drain() {
                 let _ = driver.cuMemAddressFree(address, bytes);
             }
             for (address, space) in self.allocations.lock().drain() {
@@ -99,6 +100,16 @@ impl Pages for Context {
             granted(unsafe { self.enter()?.cuMemAddressReserve(&mut address, bytes, 0, 0, 0) })?;
         self.holdings.reservations.lock().extend(granted.then_some((address, bytes)));
         Ok(granted.then_some(address))
+    }
+
+    unsafe fn unreserve(&self, address: usize) -> Outcome {
+        let driver = self.enter()?;
+        let Some(bytes) = self.holdings.reservations.lock().remove(&address) else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        let freed = unsafe { driver.cuMemAddressFree(address, bytes) };
+        // The device tries again when it closes.
+        self.holdings.reservations.lock().extend(freed.is_err().then_some((address, bytes)));
+        freed.map_err(Into::into)
     }
 
     fn has_large_pages(&self) -> bool {

@@ -57,6 +57,11 @@ impl History {
         Self { len, inherited, whole: Accesses::default(), parts: None }
     }
 
+    /// Makes all later accesses follow `work`, which earlier owners left on memory that the buffer gains.
+    pub fn inherit(&mut self, work: &Stamps) {
+        self.inherited.merge(work);
+    }
+
     /// Reports the stamps that a read or write of `range` must follow, and why. It may repeat a
     /// stamp, and may leave one out if it reports a later one of the same lane.
     #[inline(always)]

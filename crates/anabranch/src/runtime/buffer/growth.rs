@@ -8,16 +8,22 @@ use crate::base::error::{Call, Outcome};
 use crate::base::memory::Space;
 use crate::base::sync::AtomicUsize;
 use crate::order::Stamps;
-use crate::runtime::DeviceCore;
+use crate::runtime::{DeviceCore, User};
 
 impl Buffer {
-    /// A buffer that spans `bytes` of addresses, with no memory behind them yet.
-    pub fn growable(origin: Call, device: &Arc<DeviceCore>, bytes: usize) -> Outcome<Arc<Self>> {
-        let address = device.pool(Space::Device).take_addresses(bytes)?;
+    /// A buffer that spans `bytes` of addresses, of which the `first` are usable.
+    pub fn growable(
+        origin: Call,
+        device: &Arc<DeviceCore>,
+        first: usize,
+        bytes: usize,
+        user: User,
+    ) -> Outcome<Arc<Self>> {
+        let address = device.pool(Space::Device).take_addresses(first, bytes, user)?;
         let mut buffer =
             Self::assemble(origin, device, Space::Device, bytes, address, Stamps::default());
         buffer.source = Source::Growable(AtomicUsize::new(0));
-        Ok(Arc::new(buffer))
+        buffer.grow(first).map(|()| Arc::new(buffer))
     }
 
     #[inline]
@@ -39,9 +45,10 @@ impl Buffer {
         if let Source::Growable(grown) = &self.source
             && (old + 1..=self.bytes).contains(&bytes)
         {
-            self.device.pool(self.space).extend(self.address_if_any(), old, bytes)?;
+            let work = self.device.pool(self.space).extend(self.address_if_any(), old, bytes)?;
+            let mut state = self.state.lock();
+            state.history.inherit(&work);
             grown.store(bytes, Ordering::Release);
-            let state = self.state.lock();
             self.update_ledger(state.name.clone());
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod index;
 mod large;
+mod release;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,12 @@ pub(crate) struct Block {
     pub address: usize,
     pub len: usize,
     pub stamps: Stamps,
+}
+
+impl Block {
+    pub fn range(&self) -> Range<usize> {
+        self.address..self.address + self.len
+    }
 }
 
 /// Who can use a free extent at once.
@@ -59,6 +66,7 @@ pub(crate) struct Heap {
     /// The start of each large page, whether it is free or not.
     large_pages: BTreeSet<usize>,
     busy_bytes: usize,
+    idle_bytes: usize,
     /// Most requests need only `by_size`, and should not pay for keeping this up to date. So it is
     /// built on first use, and dropped once its upkeep has cost more than building it again would.
     index: Option<Index>,
@@ -93,6 +101,21 @@ impl Heap {
     /// Free bytes that still carry stamps.
     pub fn busy_bytes(&self) -> usize {
         self.busy_bytes
+    }
+
+    /// Free bytes that are mapped, and carry no stamps.
+    pub fn idle_bytes(&self) -> usize {
+        self.idle_bytes
+    }
+
+    /// The work on `range`, or `None` unless all of it is in the heap. An extent starts where it does.
+    pub fn work_on(&self, range: Range<usize>) -> Option<Stamps> {
+        let (mut work, mut end) = (Stamps::default(), range.start);
+        for (&start, extent) in self.extents.range(range.clone()) {
+            end = (start == end).then_some(start + extent.len)?;
+            work.merge(&extent.stamps);
+        }
+        (end >= range.end).then_some(work)
     }
 
     /// The start of the lowest run of `len` bytes that is idle or busy on `lane` alone, if that is
@@ -188,38 +211,6 @@ impl Heap {
         }
     }
 
-    /// Removes idle memory that the back end can take back, until `wanted` bytes are found: whole
-    /// pages, or whole regions if there are no pages.
-    pub fn take_idle(&mut self, wanted: usize, page: Option<usize>) -> Vec<Range<usize>> {
-        let idle = self.by_size.range((Class::Anyone, 0, 0)..(Class::Lane(0), 0, 0)).rev();
-        let (mut ranges, mut left) = (Vec::new(), wanted);
-        let unit = page.or_else(|| self.regions.values().copied().min()).unwrap_or(0);
-        for &(_, len, start) in idle {
-            if left == 0 || len < unit {
-                break;
-            }
-            let range = match page {
-                Some(page) => {
-                    let end = self.round_down(start + len, page);
-                    let first_wanted = self.round_down(end.saturating_sub(left), page);
-                    self.round_up(start, page).max(first_wanted)..end
-                }
-                None if self.regions.get(&start) == Some(&len) => start..start + len,
-                None => continue,
-            };
-            left = left.saturating_sub(range.len());
-            ranges.extend((!range.is_empty()).then_some(range));
-        }
-        for range in &ranges {
-            self.take(range.start, range.len());
-            if page.is_none() {
-                self.regions.remove(&range.start);
-            }
-            self.forget_large_pages(range);
-        }
-        ranges
-    }
-
     /// The length and address of the smallest extent of `class` that holds `len` bytes.
     fn smallest(&self, class: Class, len: usize) -> Option<(usize, usize)> {
         let mut fits = self.by_size.range((class, len, 0)..=(class, usize::MAX, usize::MAX));
@@ -290,6 +281,7 @@ impl Heap {
     fn insert(&mut self, address: usize, extent: Extent) {
         self.by_size.insert((extent.class, extent.len, address));
         self.busy_bytes += if extent.stamps.is_empty() { 0 } else { extent.len };
+        self.idle_bytes += if extent.class == Class::Anyone { extent.len } else { 0 };
         if let Some(index) = &mut self.index {
             index.insert(address, &extent, &self.regions);
             self.count_change();
@@ -301,6 +293,7 @@ impl Heap {
         let extent = self.extents.remove(&address)?;
         self.by_size.remove(&(extent.class, extent.len, address));
         self.busy_bytes -= if extent.stamps.is_empty() { 0 } else { extent.len };
+        self.idle_bytes -= if extent.class == Class::Anyone { extent.len } else { 0 };
         if let Some(index) = &mut self.index {
             index.remove(address, &extent);
             self.count_change();

@@ -1,141 +1,160 @@
 //! The memory of arrays that grow in place.
 //!
-//! Each has a reservation of its own, outside the heaps. Its pages count as the pool's, and when it is
-//! dropped they count as cached until its work has finished and someone wants the room.
+//! Each has a reservation of its own, which is a region of the [`GROWABLE`] heap. The array holds the
+//! pages at its start, and the heap has the rest. A dropped array's pages are cached there with their
+//! work, as blocks are in the other heaps, so the next array in that reservation need not map them.
 
-use super::{ALIGNMENT, Locked, Pool};
-use crate::backend::Pages;
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{ALIGNMENT, Block, GROWABLE, Locked, Pool, State, User};
 use crate::base::error::{Outcome, unsupported};
 use crate::base::sync::MutexGuard;
 use crate::order::Stamps;
 
-/// The reservation of an array that has been dropped.
-pub(super) struct Vacated {
-    address: usize,
-    span: usize,
-    /// How many bytes at its start are still mapped.
-    mapped: usize,
-    pub stamps: Stamps,
-}
+/// How many of the reservations that were vacated last are tried for one that needs no wait.
+const NEWEST_TRIED: usize = 48;
+
+/// The addresses of the reservations that no array has, by size. The oldest come first.
+pub(super) type Vacant = BTreeMap<usize, VecDeque<usize>>;
 
 impl Pool {
-    /// Addresses, with no memory behind them, for an array that may grow to `bytes`.
-    pub fn take_addresses(&self, bytes: usize) -> Outcome<usize> {
+    /// Addresses for an array that may grow to `most` bytes, and is about to grow to `first`.
+    pub fn take_addresses(&self, first: usize, most: usize, user: User) -> Outcome<usize> {
         self.lanes.check_caller()?;
         if self.page.is_none() {
             let device = self.lanes.backend.info().id;
             let lacks = "has no virtual memory management, which an array needs to grow in place";
             return Err(unsupported(format!("{device} {lacks}")));
         }
-        let _resizing = self.resizing.lock();
-        let mut state = self.state.lock();
-        // Unmapping may wait for every stream, and so for a gate that this thread has yet to open.
-        if state.vacated.iter().any(|one| one.mapped > 0) && !self.lanes.backend.has_lowered_flag()
-        {
-            self.forget_finished_work(&mut state)?;
-            self.unmap_vacated(&mut state)?;
+        let mut resizing = self.resizing.lock();
+        let state = &mut self.state.lock();
+        let span = self.span(state, most);
+        let first = self.in_pages(first).min(span);
+        self.forget_finished_work(state)?;
+        // No other array can use the pages of a reservation, so only so many are kept. Unmapping may wait
+        // for every stream, and so for a gate that this thread has yet to open.
+        if !self.lanes.backend.has_lowered_flag() {
+            let surplus = state.heaps[GROWABLE].idle_bytes().saturating_sub(self.allowance(first));
+            self.release_idle_in(state, GROWABLE, surplus)?;
         }
-        let span = self.span(&state, bytes);
-        match state.vacated.iter().position(|one| one.span == span && one.mapped == 0) {
-            Some(at) => Ok(state.vacated.swap_remove(at).address),
-            None => MutexGuard::unlocked(&mut state, || self.lanes.backend.pages().reserve(span))?
-                .ok_or_else(|| self.out_of_memory(&state, bytes)),
+        if let Some(address) = self.take_vacant(state, span, first, user) {
+            return Ok(address);
         }
+        let reserve = |state: &mut Locked| loop {
+            let address = MutexGuard::unlocked(state, || self.lanes.backend.pages().reserve(span))?;
+            if address.is_some() || !self.release_addresses(state)? {
+                return Ok(address);
+            }
+        };
+        let address = self
+            .make_room(&mut resizing, state, span, true, reserve)?
+            .ok_or_else(|| self.out_of_memory(state, most))?;
+        state.heaps[GROWABLE].add_region(address..address + span, false);
+        Ok(address)
     }
 
     /// Grows the array at `address`, which came from [`take_addresses`](Self::take_addresses), from
-    /// `old` bytes to `new`.
-    pub fn extend(&self, address: usize, old: usize, new: usize) -> Outcome {
+    /// `old` bytes to `new`. Returns the work that earlier arrays have left on its new pages.
+    pub fn extend(&self, address: usize, old: usize, new: usize) -> Outcome<Stamps> {
         self.lanes.check_caller()?;
         let more = new.next_multiple_of(ALIGNMENT) - old.next_multiple_of(ALIGNMENT);
         let (start, len) = (address + self.in_pages(old), self.in_pages(new) - self.in_pages(old));
         let mut resizing = (len > 0).then(|| self.resizing.lock());
-        let mut state = self.state.lock();
-        if !state.admits(more) {
-            return Err(self.out_of_memory(&state, new - old));
-        }
-        if let Some(resizing) = &mut resizing
-            && !self.map_making_room(resizing, &mut state, start, len)?
-        {
-            return Err(self.out_of_memory(&state, new - old));
-        }
+        let state = &mut self.state.lock();
+        let map = |state: &mut Locked| self.map_for_growth(state, start, len);
+        let is_mapped = match &mut resizing {
+            Some(resizing) if state.admits(more) => {
+                self.make_room(resizing, state, len, true, map)?.is_some()
+            }
+            _ => true,
+        };
         // Other threads may have allocated while the lock was let go.
-        if !state.admits(more) {
-            // SAFETY: these pages were just mapped, and nobody has seen them.
-            let unmap = || unsafe { self.lanes.backend.pages().unmap(start, len) };
-            let unmapped = MutexGuard::unlocked(&mut state, unmap);
-            state.stats.reserved -= len;
-            return unmapped.and_then(|()| Err(self.out_of_memory(&state, new - old)));
+        if !is_mapped || !state.admits(more) {
+            return Err(self.out_of_memory(state, new - old));
         }
         state.stats.live += more;
         state.stats.peak_live = state.stats.peak_live.max(state.stats.live);
-        self.report_to_profiler(&state);
-        Ok(())
+        self.report_to_profiler(state);
+        Ok(if len > 0 { state.heaps[GROWABLE].take(start, len).stamps } else { Stamps::default() })
     }
 
     /// Takes back the addresses of an array that could grow to `most` bytes, and had `grown` so far.
     #[cold]
-    pub fn vacate(&self, address: usize, most: usize, grown: usize, stamps: Stamps) {
+    pub fn vacate(&self, address: usize, most: usize, grown: usize, mut stamps: Stamps) {
+        stamps.remove_if(|stamp| self.lanes.is_finished(stamp));
         let mut state = self.state.lock();
         state.stats.live -= grown.next_multiple_of(ALIGNMENT);
         self.report_to_profiler(&state);
-        let (span, mapped) = (self.span(&state, most), self.in_pages(grown));
-        let stamps = if mapped == 0 { Stamps::default() } else { stamps };
-        state.vacated.push(Vacated { address, span, mapped, stamps });
-    }
-
-    /// Gives back the memory of dropped arrays whose work has finished, and returns how much that was.
-    pub(super) fn unmap_vacated(&self, state: &mut Locked) -> Outcome<usize> {
-        let is_idle = |one: &mut Vacated| {
-            one.mapped > 0 && one.stamps.iter().all(|&stamp| self.lanes.is_finished(stamp))
-        };
-        let (mut released, mut outcome) = (0, Ok(()));
-        for one in Vec::from_iter(state.vacated.extract_if(.., is_idle)) {
-            // SAFETY: the range is whole mapped pages, whose work has finished.
-            let unmap = || unsafe { self.lanes.backend.pages().unmap(one.address, one.mapped) };
-            let given = MutexGuard::unlocked(state, unmap);
-            state.stats.reserved -= one.mapped;
-            released += one.mapped;
-            // After a failure the range's state is unknown, so it is never used again.
-            if given.is_ok() {
-                state.vacated.push(Vacated { mapped: 0, stamps: Stamps::default(), ..one });
-            }
-            outcome = outcome.and(given);
+        if grown > 0 {
+            state.heaps[GROWABLE].free(Block { address, len: self.in_pages(grown), stamps });
         }
-        outcome.map(|()| released)
+        let span = self.span(&state, most);
+        state.vacant.entry(span).or_default().push_back(address);
     }
 
-    /// Maps `len` bytes at `start`. For the room it gives back idle memory, and then waits for the rest.
-    fn map_making_room(
+    /// Gives back the vacant reservations that have no pages, and says whether there were any.
+    pub(super) fn release_addresses(&self, state: &mut Locked) -> Outcome<bool> {
+        let (State { heaps, vacant, .. }, mut unmapped) = (&mut **state, Vec::new());
+        for (span, addresses) in vacant {
+            addresses.retain(|&address| {
+                let is_removed = heaps[GROWABLE].remove_region_if_unmapped(address..address + span);
+                unmapped.extend(is_removed.then_some(address));
+                !is_removed
+            });
+        }
+        if unmapped.is_empty() {
+            return Ok(false);
+        }
+        // SAFETY: each is a whole reservation with no pages, which neither an array nor the heap has.
+        let release = |address| unsafe { self.lanes.backend.pages().unreserve(address) };
+        let release_all = || unmapped.into_iter().map(release).fold(Ok(()), Outcome::and);
+        MutexGuard::unlocked(state, release_all).map(|()| true)
+    }
+
+    /// A vacant reservation of `span` bytes, for an array that starts with `first`. As for a block, it is
+    /// one that `user` need not wait for, unless much memory is only waiting for work, or none is left.
+    fn take_vacant(
         &self,
-        resizing: &mut MutexGuard<()>,
-        state: &mut Locked,
-        start: usize,
-        len: usize,
-    ) -> Outcome<bool> {
-        // No part of the array is ever given back alone, so large pages cost it nothing.
-        let large = self.large_pages_in(len);
-        // SAFETY: the range is whole unmapped pages of the array's own reservation.
-        let map = |pages: &dyn Pages| unsafe { pages.map_with_large(start, len, large) };
-        for drain in [false, true] {
-            if drain {
-                self.wait_for_cached(resizing, state)?;
-            }
-            loop {
-                if self.take_from_driver(state, len, map)? {
-                    return Ok(true);
-                }
-                self.forget_finished_work(state)?;
-                if self.release_idle(state, len)? == 0 {
-                    break;
-                }
-            }
+        state: &mut State,
+        span: usize,
+        first: usize,
+        user: User,
+    ) -> Option<usize> {
+        let is_crowded = state.heaps[GROWABLE].busy_bytes() >= self.allowance(first)
+            || self.reservable_bytes(state) < first.max(1);
+        let (heap, addresses) = (&state.heaps[GROWABLE], state.vacant.get_mut(&span)?);
+        let work = |at: usize| heap.work_on(addresses[at]..addresses[at] + span);
+        let is_ready = |&at: &usize| {
+            work(at).is_some_and(|work| {
+                // A busy large page cannot be divided, so a part of it would pin the whole.
+                let cut = || heap.large_pages_cut_by(addresses[at]..addresses[at] + first);
+                work.is_empty()
+                    || (work.iter().all(|&stamp| user.has_waited_for(stamp)) && cut().is_empty())
+            })
+        };
+        let newest = (0..addresses.len()).rev().take(NEWEST_TRIED);
+        let mut oldest = (0..addresses.len()).take(NEWEST_TRIED);
+        let ready = newest.chain(oldest.clone()).find(is_ready);
+        let at = ready.or_else(|| oldest.find(|&at| is_crowded && work(at).is_some()))?;
+        addresses.remove(at)
+    }
+
+    /// Maps what is missing of the `len` bytes at `start`, where an array's pages end.
+    fn map_for_growth(&self, state: &mut Locked, start: usize, len: usize) -> Outcome<Option<()>> {
+        let pages = start..start + len;
+        // Another request may be evicting some of them.
+        if state.heaps[GROWABLE].work_on(pages.clone()).is_none() {
+            return Ok(None);
         }
-        Ok(false)
+        for page in state.heaps[GROWABLE].large_pages_cut_by(pages.clone()) {
+            self.divide(state, GROWABLE, page)?;
+        }
+        let holes = state.heaps[GROWABLE].holes_in(pages, self.in_pages(1));
+        Ok(self.map(state, GROWABLE, holes, start + len)?.then_some(()))
     }
 
     /// The size of the reservation for up to `bytes`. There are few sizes, so that each is used again.
-    fn span(&self, state: &Locked, bytes: usize) -> usize {
+    fn span(&self, state: &State, bytes: usize) -> usize {
         self.in_pages(bytes.min(state.stats.limit).max(1).next_power_of_two())
     }
 

@@ -13,7 +13,7 @@ use crate::base::sync::MutexGuard;
 
 /// Blocks of at least this size are mapped in large pages.
 pub(super) const HUGE: usize = 1 << 30;
-/// Only the heap of large blocks has such pages.
+/// Of the heaps of blocks, only that of large ones has such pages.
 const HEAP: usize = 1;
 
 impl Pool {
@@ -40,7 +40,7 @@ impl Pool {
             self.forget_finished_work(state)?;
             let mut has_divided = false;
             for page in cut {
-                has_divided |= self.divide(state, page)?;
+                has_divided |= self.divide(state, HEAP, page)?;
             }
             if !has_divided
                 && len < HUGE
@@ -58,17 +58,17 @@ impl Pool {
     }
 
     /// Replaces the large page at `page` with ordinary ones if it is idle, and says whether it has gone.
-    fn divide(&self, state: &mut Locked, page: usize) -> Outcome<bool> {
+    pub(super) fn divide(&self, state: &mut Locked, heap: usize, page: usize) -> Outcome<bool> {
         // Unmapping may wait for every stream, and so for a gate that this thread has yet to open.
-        if self.lanes.backend.has_lowered_flag() || !state.heaps[HEAP].take_large_page_if_idle(page)
+        if self.lanes.backend.has_lowered_flag() || !state.heaps[heap].take_large_page_if_idle(page)
         {
             return Ok(false);
         }
         let range = page..page + LARGE_PAGE;
         // SAFETY: the range is one idle page, and is out of the heap.
-        unsafe { self.give_to_driver(state, HEAP, range.clone())? };
+        unsafe { self.give_to_driver(state, heap, range.clone())? };
         // If another process has taken the memory meanwhile, the range stays a hole.
-        self.map(state, HEAP, vec![range], 0).map(|_| true)
+        self.map(state, heap, vec![range], 0).map(|_| true)
     }
 
     fn grow_beside_large_pages(

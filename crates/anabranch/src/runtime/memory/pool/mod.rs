@@ -4,8 +4,7 @@
 //! 1. cached memory that its user need not wait for;
 //! 2. new memory, unless much cached memory is only waiting for work to finish;
 //! 3. cached memory behind a wait: on the device for a stream, on the spot for the host;
-//! 4. new memory, after idle pages elsewhere have been given back;
-//! 5. the same, after the host has waited for the work on all cached memory.
+//! 4. new memory, after cached pages elsewhere have been given back to end the [shortage].
 //!
 //! Huge blocks are mapped in [large] pages, of which other blocks avoid taking a part.
 //!
@@ -15,15 +14,16 @@ mod checked;
 mod growable;
 mod large;
 mod resize;
+mod shortage;
 
 use std::sync::Arc;
 
 pub(in crate::runtime) use self::checked::{Bounds, MARGIN};
-use self::growable::Vacated;
+use self::growable::Vacant;
 use super::{Block, Heap, Ledger, MemoryStats};
 use crate::base::error::{Cause, ErrorKind, Outcome};
 use crate::base::memory::Space;
-use crate::base::sync::{Mutex, MutexGuard, Rank};
+use crate::base::sync::{Condvar, Mutex, MutexGuard, Rank};
 use crate::order::{Stamp, Stamps};
 use crate::runtime::lanes::{Lane, Lanes};
 
@@ -33,6 +33,8 @@ pub(crate) const ALIGNMENT: usize = 256;
 const SMALL: usize = 1 << 20;
 /// How many freed blocks are kept whole, for a next request of the same size.
 const RECENT: usize = 8;
+/// The heap of the reservations of arrays that grow in place. It comes after those of blocks.
+const GROWABLE: usize = 2;
 
 /// Who will use a new block first.
 #[derive(Clone, Copy)]
@@ -65,20 +67,27 @@ pub(in crate::runtime) struct Pool {
     state: Mutex<State>,
     /// Held, before `state`, while the driver is asked to give or take memory. That memory is then in
     /// no heap, and a request that did not wait for it could fail needlessly.
-    resizing: Mutex<()>,
+    resizing: Mutex<Resizing>,
+    /// Signalled under `resizing` when an eviction ends.
+    evicted: Condvar,
     /// Kept by the buffers, if arrays are tracked.
     pub ledger: Option<Ledger>,
     pub bounds: Bounds,
 }
 
 #[derive(Default)]
+struct Resizing {
+    /// How many requests have taken cached memory out of the heaps, and are waiting for its work.
+    evictions: usize,
+}
+
+#[derive(Default)]
 struct State {
-    /// For small blocks and for large ones.
-    heaps: [Heap; 2],
+    /// For small blocks, for large ones, and for [growable] arrays.
+    heaps: [Heap; 3],
     /// The blocks that were freed last, which are in no heap yet.
     recent: Vec<Block>,
-    /// What arrays that grew in place have left.
-    vacated: Vec<Vacated>,
+    vacant: Vacant,
     /// The freed blocks, if their bounds are [exact](Bounds::Exact).
     retired: Vec<Block>,
     stats: MemoryStats,
@@ -105,9 +114,8 @@ impl State {
     /// The latest work on any cached memory, from each lane.
     fn outstanding(&mut self) -> Stamps {
         self.move_recent_to_heaps();
-        let mut work = self.heaps[0].outstanding();
-        work.merge(&self.heaps[1].outstanding());
-        self.vacated.iter().for_each(|one| work.merge(&one.stamps));
+        let mut work = Stamps::default();
+        self.heaps.iter_mut().for_each(|heap| work.merge(&heap.outstanding()));
         self.retired.iter().for_each(|block| work.merge(&block.stamps));
         work
     }
@@ -122,7 +130,8 @@ impl Pool {
             page,
             lanes: lanes.clone(),
             state: Mutex::new(Rank::Pool, State { stats, ..State::default() }),
-            resizing: Mutex::new(Rank::PoolResize, ()),
+            resizing: Mutex::new(Rank::PoolResize, Resizing::default()),
+            evicted: Condvar::default(),
             ledger: None,
             bounds: Bounds::Packed,
         }
@@ -243,14 +252,8 @@ impl Pool {
             0 => None,
             _ => heap.find_run(len, false, ready),
         });
-        // Enough for a few batches in flight, but a bound on how far the host can run ahead.
-        let allowance = len.saturating_mul(4).max(if self.space == Space::Device {
-            256 << 20
-        } else {
-            64 << 20
-        });
         let may_wait = !matches!(user, User::HostAtOnce);
-        let crowded = may_wait && heap.busy_bytes() >= allowance;
+        let crowded = may_wait && heap.busy_bytes() >= self.allowance(len);
         if let Some(address) = cached.or_else(|| crowded.then(|| heap.oldest_busy(len))?) {
             return Ok(Some(address));
         }
@@ -261,28 +264,15 @@ impl Pool {
         {
             return Ok(Some(address));
         }
-        for drain in [false, true] {
-            if drain && may_wait {
-                self.wait_for_cached(&mut resizing, state)?;
-            }
-            loop {
-                state.move_recent_to_heaps();
-                if let Some(address) = self.grow(state, len, &|_| may_wait)? {
-                    return Ok(Some(address));
-                }
-                if self.release_idle(state, len)? == 0 {
-                    break;
-                }
-            }
-        }
-        Ok(None)
+        self.make_room(&mut resizing, state, len, may_wait, |state| {
+            self.grow(state, len, &|_| may_wait)
+        })
     }
 
-    /// Waits, with neither lock, for the work on all cached memory.
-    fn wait_for_cached(&self, resizing: &mut MutexGuard<()>, state: &mut Locked) -> Outcome {
-        let work = state.outstanding();
-        MutexGuard::unlocked(state, || MutexGuard::unlocked(resizing, || self.lanes.wait(&work)))?;
-        self.forget_finished_work(state)
+    /// How much cached memory may be waiting for work before a request of `len` bytes waits too. It is
+    /// enough for a few batches in flight, but a bound on how far the host can run ahead.
+    fn allowance(&self, len: usize) -> usize {
+        len.saturating_mul(4).max(if self.space == Space::Device { 256 << 20 } else { 64 << 20 })
     }
 
     /// Asks the device which of the work on cached memory has finished, and drops its stamps.

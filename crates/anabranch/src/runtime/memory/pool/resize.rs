@@ -37,13 +37,16 @@ impl Pool {
         Ok(())
     }
 
-    /// Gives all idle cached memory back to the driver, and returns how much that was.
+    /// Gives all idle cached memory and unused reservations back to the driver, and returns how much
+    /// memory that was.
     pub fn trim(&self) -> Outcome<usize> {
         self.lanes.check_caller()?;
         let _resizing = self.resizing.lock();
         let mut state = self.state.lock();
         self.forget_finished_work(&mut state)?;
-        self.release_idle(&mut state, usize::MAX).inspect(|_| self.report_to_profiler(&state))
+        let released = self.release_idle(&mut state, usize::MAX)?;
+        self.report_to_profiler(&state);
+        self.release_addresses(&mut state).map(|_| released)
     }
 
     /// Takes memory from the driver until there is a run of `len` bytes whose stamps pass `accept`.
@@ -138,7 +141,7 @@ impl Pool {
     }
 
     /// How much more the limit lets the pool take from the driver.
-    fn reservable_bytes(&self, state: &State) -> usize {
+    pub(super) fn reservable_bytes(&self, state: &State) -> usize {
         let most = state.stats.limit.next_multiple_of(self.page.unwrap_or(REGION_STEP));
         most.saturating_sub(state.stats.reserved)
     }
@@ -167,14 +170,25 @@ impl Pool {
 
     /// Gives back about `wanted` bytes of idle memory, and returns how many it found.
     pub(super) fn release_idle(&self, state: &mut Locked, wanted: usize) -> Outcome<usize> {
-        let (mut released, mut outcome) =
-            (self.unmap_vacated(state)? + self.free_retired(state)?, Ok(()));
-        for heap in [1, 0] {
-            for range in state.heaps[heap].take_idle(wanted.saturating_sub(released), self.page) {
-                released += range.len();
-                // SAFETY: the range is idle, whole pages or a whole region, and is out of the heap.
-                outcome = outcome.and(unsafe { self.give_to_driver(state, heap, range) });
-            }
+        let mut released = self.free_retired(state)?;
+        for heap in (0..state.heaps.len()).rev() {
+            released += self.release_idle_in(state, heap, wanted.saturating_sub(released))?;
+        }
+        Ok(released)
+    }
+
+    /// The same, from one heap.
+    pub(super) fn release_idle_in(
+        &self,
+        state: &mut Locked,
+        heap: usize,
+        wanted: usize,
+    ) -> Outcome<usize> {
+        let (mut released, mut outcome) = (0, Ok(()));
+        for range in state.heaps[heap].take_idle(wanted, self.page) {
+            released += range.len();
+            // SAFETY: the range is idle, whole pages or a whole region, and is out of the heap.
+            outcome = outcome.and(unsafe { self.give_to_driver(state, heap, range) });
         }
         outcome.map(|()| released)
     }
