@@ -61,6 +61,11 @@ pub unsafe extern "C" fn anabranch_download(
 ) -> anabranch_status {
     run("anabranch_download", || {
         let source = from.read(FROM)?;
+        if !from.is_read_only() {
+            // This tells the library that another thread may write the array during the download.
+            // SAFETY: no operation gets the result.
+            unsafe { from.write(FROM, [])? };
+        }
         check_sizes(from.bytes, bytes)?;
         // SAFETY: the header's contract, and a download does not read its destination.
         Ok(stream_of(stream)?.download(&source, unsafe { buffer(to, bytes, TO)? })?)

@@ -110,7 +110,7 @@ pub(super) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
     }
     if is_direct && device.backend().can_wait_for_events_of(copier.stream.device().backend()) {
         // SAFETY: the caller's promise.
-        return unsafe { lend_and_copy(call, lender, copier, None) };
+        return unsafe { lend_and_copy(call, lender, copier, None, None) };
     }
     let in_turn = device.attachment::<State>()?.turns.take(device, || {
         let stage = || Buffer::new(call, device, Space::Pinned, access.range.len(), User::Host);
@@ -121,14 +121,10 @@ pub(super) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
     // SAFETY: the caller's promise, and the staged buffer is new and of the same length.
     unsafe {
         match staged {
-            None => lend_and_copy(call, lender, copier, gate),
-            Some(staged) if access.is_write() => {
-                lend_and_copy(call, End { stream, access: staged.write() }, copier, gate)?;
-                super::copy(call, stream, staged.read(), access.clone())
-            }
+            None => lend_and_copy(call, lender, copier, gate, None),
             Some(staged) => {
-                super::copy(call, stream, access.clone(), staged.write())?;
-                lend_and_copy(call, End { stream, access: staged.read() }, copier, gate)
+                let lender = End { stream, access: staged.write() };
+                lend_and_copy(call, lender, copier, gate, Some(access))
             }
         }
     }
@@ -137,12 +133,32 @@ pub(super) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
 /// The copier does the work. On the lender, the copy is an operation that does nothing but last from
 /// before that work until after it.
 ///
+/// If the copier cannot reach the lender's array, that is `hidden`, and what is lent is a write of a
+/// buffer that stands in for it. The lender's operation then also copies between those two, so that
+/// other threads see the whole as one step.
+///
 /// # Safety
-/// Exactly one of the ranges is written, they have the same length, and the copier can reach both.
-unsafe fn lend_and_copy(call: Call, lender: End, copier: End, gate: Option<&GateCore>) -> Outcome {
+/// Exactly one of the two arrays is written, all the ranges have the same length, and the copier can
+/// reach both ends.
+unsafe fn lend_and_copy(
+    call: Call,
+    lender: End,
+    copier: End,
+    gate: Option<&GateCore>,
+    hidden: Option<&Access>,
+) -> Outcome {
     let operation = super::copy_operation(&lender.access, &copier.access);
     let lend = |lending: &Submission| {
-        let wait_for_lender = wait_for_end(lending)?;
+        let stage = |is_write| {
+            let Some(hidden) = hidden.filter(|hidden| hidden.is_write() == is_write) else {
+                return Ok(());
+            };
+            let (lent, own) = (lending.addresses()[0], lending.addresses()[1]);
+            let ends = if is_write { [lent, own] } else { [own, lent] };
+            // SAFETY: both ranges are accesses of the lender's operation.
+            unsafe { lending.enqueue(&super::copy_operation(&lender.access, hidden), &ends) }
+        };
+        let wait_for_lender = stage(false).and_then(|()| wait_for_end(lending))?;
         // Set once the copy has been enqueued.
         let wait_for_copier = Cell::new(None);
         let copy = |copying: &Submission| {
@@ -183,7 +199,7 @@ unsafe fn lend_and_copy(call: Call, lender: End, copier: End, gate: Option<&Gate
             copier.stream.submit_within(Some(lending), call.into(), Payload::Code(&copy), own)
         };
         let Some(wait) = wait_for_copier.take() else { return copied };
-        // SAFETY: the gate's memory, if there is any, is the lender's second access.
+        // SAFETY: the gate's memory, if there is any, is the lender's last access.
         let waited = wait.and_then(|wait| unsafe { lending.enqueue(&wait, &[]) });
         if let Err(cause) = &waited
             && copier.stream.end(call).and_then(|end| copier.stream.device().wait(&[end])).is_err()
@@ -192,10 +208,11 @@ unsafe fn lend_and_copy(call: Call, lender: End, copier: End, gate: Option<&Gate
             std::mem::forget(lender.access.buffer.clone());
             return Err(lender.stream.device().backend().fault().set(cause.clone()));
         }
-        waited.and(copied)
+        waited.and(copied).and_then(|()| stage(true))
     };
     let flag = gate.and_then(GateCore::access);
-    let accesses: Vec<_> = [lender.access.clone()].into_iter().chain(flag).collect();
+    let accesses: Vec<_> =
+        [&lender.access].into_iter().chain(hidden).cloned().chain(flag).collect();
     // SAFETY: as above.
     unsafe { lender.stream.submit(call, Payload::Code(&lend), &accesses) }
 }

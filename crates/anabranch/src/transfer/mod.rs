@@ -3,6 +3,7 @@
 //! Everything here is made of operations that the runtime submits and orders like any others.
 
 mod across;
+mod shared;
 mod staging;
 mod threads;
 mod turns;

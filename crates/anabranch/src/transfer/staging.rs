@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 
 use super::threads::MOST_THREADS;
 use super::turns::{InTurn, is_short_of_memory};
-use super::{State, copy, uncached};
+use super::{State, copy, shared, uncached};
 use crate::backend::Operation;
 use crate::base::error::{Call, Outcome, check_len};
 use crate::base::memory::{Space, slice, slice_mut};
 use crate::runtime::{Access, Buffer, DeviceCore, Mode, StreamCore, User};
 
 /// Small enough to stay in a core's cache between the host's copy and the device's.
-const SLOT: usize = 1 << 20;
+pub(super) const SLOT: usize = 1 << 20;
 /// A copy of up to this size is staged whole, by the caller alone.
 const ONE_PIECE: usize = 4 << 20;
 /// A thread is worth waking for this many bytes, which also fit in its slots without a wait.
@@ -50,6 +50,15 @@ pub(crate) fn upload(call: Call, stream: &StreamCore, bytes: &[u8], to: Access) 
         slot.fill(bytes, <[u8]>::copy_from_slice)?;
         return slot.send(call, stream, to);
     }
+    match to.buffer.is_shared() {
+        true => shared::upload(call, stream, bytes, to),
+        false => upload_pieces(call, stream, bytes, to),
+    }
+}
+
+/// Uploads by one operation for each piece. `to` is a write.
+pub(super) fn upload_pieces(call: Call, stream: &StreamCore, bytes: &[u8], to: Access) -> Outcome {
+    let device = stream.device();
     let plan = Plan::new(device, bytes.len())?;
     plan.run(call, device, bytes.chunks(plan.slot), |slots, pieces| {
         for (count, (offset, piece)) in pieces.enumerate() {
@@ -74,6 +83,20 @@ pub(crate) fn download(call: Call, stream: &StreamCore, from: Access, bytes: &mu
         slot.receive(call, stream, from)?;
         return slot.drain(bytes, <[u8]>::copy_from_slice);
     }
+    match from.buffer.is_shared() {
+        true => shared::download(call, stream, from, bytes),
+        false => download_pieces(call, stream, from, bytes),
+    }
+}
+
+/// Downloads by one operation for each piece.
+pub(super) fn download_pieces(
+    call: Call,
+    stream: &StreamCore,
+    from: Access,
+    bytes: &mut [u8],
+) -> Outcome {
+    let device = stream.device();
     let plan = Plan::new(device, bytes.len())?;
     plan.run(call, device, bytes.chunks_mut(plan.slot), |[next, previous], pieces| {
         let mut waiting: Option<&mut [u8]> = None;
@@ -97,14 +120,18 @@ fn one_piece(device: &DeviceCore) -> usize {
 }
 
 /// A pinned buffer that nobody else can use from the host. No piece is longer than its slot.
-struct Slot(Arc<Buffer>);
+pub(super) struct Slot(pub Arc<Buffer>);
 
 impl Slot {
     fn new(call: Call, device: &Arc<DeviceCore>, bytes: usize) -> Outcome<Self> {
         Buffer::new(call, device, Space::Pinned, bytes, User::Host).map(Self)
     }
 
-    fn in_turn(call: Call, device: &Arc<DeviceCore>, bytes: usize) -> Outcome<InTurn<'_, Self>> {
+    pub fn in_turn(
+        call: Call,
+        device: &Arc<DeviceCore>,
+        bytes: usize,
+    ) -> Outcome<InTurn<'_, Self>> {
         device.attachment::<State>()?.turns.take(device, || Self::new(call, device, bytes))
     }
 

@@ -1,10 +1,13 @@
 //! Large copies through pinned slots, and copies between devices.
 
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anabranch::{Device, Result, StreamMerge};
+use anabranch::{Array, Device, MemoryLimit, Result, StreamMerge};
 
-use crate::common::{MIB, cpu, device, device_with, fails, let_others_run, read, stall, streams};
+use crate::common::{
+    MIB, cpu, device, device_with, fails, let_others_run, read, stall, streams, without_hanging,
+};
 
 fn pattern(len: usize) -> Vec<u32> {
     (0..len as u32).map(|at| at.wrapping_mul(2_654_435_761)).collect()
@@ -97,6 +100,143 @@ fn a_large_copy_is_ordered_like_any_other() -> Result<()> {
     b.download(&x, &mut values)?;
     assert!(values.into_iter().eq(pattern(len).into_iter().map(|value| value.wrapping_add(1))));
     assert_eq!([a.min(&earlier)?.wait()?, a.max(&earlier)?.wait()?], [Some(1); 2]);
+    Ok(())
+}
+
+/// The length of an array of `u32` that is staged in pieces.
+const LARGE: usize = 3 * MIB;
+
+/// A device with room for a second large array, and one without.
+fn roomy_and_full() -> [Device; 2] {
+    [MemoryLimit::Unlimited, MemoryLimit::Bytes(16 * MIB)].map(|limit| {
+        let device = device_with(|config| (config.threads, config.memory_limit) = (2, limit));
+        device.reserve_pinned(16 * MIB).unwrap();
+        device
+    })
+}
+
+/// Runs `work` while another thread repeats `other`.
+fn beside(
+    mut other: impl FnMut() -> Result<()> + Send,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            while !done.load(Ordering::Relaxed) {
+                other()?;
+            }
+            Ok(())
+        });
+        let worked = work();
+        done.store(true, Ordering::Relaxed);
+        worked.and(thread.join().unwrap())
+    })
+}
+
+/// Copies the first and last elements of `x` to `ends`.
+fn copy_ends(s: &anabranch::Stream, x: &Array<u32>, ends: &mut Array<u32>) -> Result<()> {
+    s.copy(&x.slice(..1)?, &mut ends.slice_mut(..1)?)?;
+    s.copy(&x.slice(LARGE - 1..)?, &mut ends.slice_mut(1..)?)
+}
+
+#[test]
+fn another_threads_replay_sees_all_of_a_large_upload_or_none() -> Result<()> {
+    for device in roomy_and_full() {
+        let [a, b] = streams(&device);
+        let (mut x, mut ends) = (a.zeros(LARGE)?, a.zeros(2)?);
+        let graph = device.capture(|s| copy_ends(s, &x, &mut ends))?;
+        let replay = || {
+            b.replay(&graph)?;
+            let ends = read(&b, &ends);
+            assert_eq!(ends[0], ends[1]);
+            Ok(())
+        };
+        beside(replay, || (1..=20).try_for_each(|value| a.upload(&vec![value; LARGE], &mut x)))?;
+        a.upload(&pattern(LARGE - 1), &mut x.slice_mut(1..)?)?;
+        assert!(read(&b, &x)[1..] == pattern(LARGE - 1));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_large_download_sees_all_of_another_threads_write_or_none() -> Result<()> {
+    for (device, by_graph) in
+        [true, false].into_iter().flat_map(|by| roomy_and_full().map(|device| (device, by)))
+    {
+        let [a, b] = streams(&device);
+        let (mut x, mut back) = (a.array_from(&pattern(LARGE))?, vec![0; LARGE - 1]);
+        let graph = by_graph.then(|| device.capture(|s| s.add_scalar(&mut x, 1))).transpose()?;
+        // SAFETY: the array may be written, and is the operation's only operand.
+        let add = || b.add_scalar(&mut unsafe { x.view().assume_mut() }, 1);
+        let write = || {
+            graph.as_ref().map_or_else(add, |graph| b.replay(graph)).and_then(|()| b.synchronize())
+        };
+        let (mut all_whole, values) = (true, pattern(LARGE));
+        write()?;
+        beside(write, || {
+            (0..10).try_for_each(|_| {
+                a.download(&x.slice(1..)?, &mut back)?;
+                let added = back[0].wrapping_sub(values[1]);
+                let mut sample = (0..LARGE - 1).rev().step_by(1009);
+                all_whole &= sample.all(|at| back[at] == values[at + 1].wrapping_add(added));
+                Ok(())
+            })
+        })?;
+        assert!(all_whole);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_thread_may_replay_behind_its_gate_while_another_uploads() -> Result<()> {
+    without_hanging(|| {
+        for device in roomy_and_full() {
+            let [a, b] = streams(&device);
+            let (mut x, mut ends) = (a.zeros(LARGE)?, a.zeros(2)?);
+            let graph = device.capture(|s| copy_ends(s, &x, &mut ends))?;
+            // Growing a pool may wait for every stream.
+            a.upload(&vec![0; LARGE], &mut x).and_then(|()| b.replay(&graph))?;
+            let mut rng = fastrand::Rng::with_seed(0);
+            let replay = || {
+                let gate = if rng.bool() { &a } else { &b }.stall()?;
+                b.replay(&graph)?;
+                std::thread::sleep(std::time::Duration::from_micros(rng.u64(..2000)));
+                b.replay(&graph)?;
+                gate.open();
+                let ends = read(&b, &ends);
+                assert_eq!(ends[0], ends[1]);
+                Ok(())
+            };
+            beside(replay, || {
+                (1..=10).try_for_each(|value| a.upload(&vec![value; LARGE], &mut x))
+            })?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_large_copy_of_an_array_that_nothing_shares_takes_no_device_memory() -> Result<()> {
+    let device = device();
+    let stream = device.streams().compute();
+    let x = stream.array_from(&pattern(LARGE))?;
+    stream.download(&x, &mut vec![0; LARGE])?;
+    assert_eq!(device.memory().peak_live, 4 * LARGE);
+    Ok(())
+}
+
+#[test]
+fn a_copy_between_devices_is_one_operation_on_each() -> Result<()> {
+    for [here, there] in pairs() {
+        let ([a], [b]) = (streams(&here), streams(&there));
+        let (x, mut y) = (a.array_from(&[1, 2])?, b.zeros(2)?);
+        let operations = || [&here, &there].map(|device| device.counters().operations);
+        let before = operations();
+        a.copy(&x, &mut y)?;
+        assert_eq!(operations(), before.map(|count| count + 1));
+        assert_eq!(read(&b, &y), [1, 2]);
+    }
     Ok(())
 }
 

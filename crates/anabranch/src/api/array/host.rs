@@ -19,6 +19,10 @@ impl Stream {
     /// Up to 4 MiB are set aside at once. More are fed to the device in pieces, so the call then
     /// lasts until this stream has taken most of them. In a capture, the graph keeps a copy.
     ///
+    /// Other threads' work comes before all the pieces or after them. For that, the pieces of an array that
+    /// a graph or a pointer table also has are gathered in device memory first. If the pool is nearly full
+    /// they go one at a time instead, which is slower. The same holds for downloads.
+    ///
     /// The values pass through pinned memory. If other threads' copies have taken all that the
     /// [limit](crate::Config::pinned_limit) allows, this waits for its turn, as downloads do.
     #[track_caller]

@@ -95,13 +95,15 @@ impl<'a, T> View<'a, T> {
     }
 
     /// The same elements, for operations to write. This serves bindings to other languages, which check
-    /// at run time what `&mut` proves here.
+    /// at run time what `&mut` proves here. From then on, large [uploads](crate::Stream::upload) and
+    /// downloads of the array allow for other threads' work on it.
     ///
     /// # Safety
     /// The memory may be written: it is not that of a [`ReadOnlyArray`](crate::dlpack::ReadOnlyArray). No
     /// operation or pointer table gets the result together with another operand that overlaps it.
     #[inline]
     pub unsafe fn assume_mut(self) -> ViewMut<'a, T> {
+        self.buffer.mark_aliased();
         ViewMut(self)
     }
 

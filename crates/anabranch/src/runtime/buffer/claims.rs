@@ -3,6 +3,7 @@
 //! Such a *claim* takes its place in the order of issue when it is made. It comes after the work
 //! issued before, and conflicting work is refused until it ends.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{Buffer, Mode, Source};
@@ -78,6 +79,20 @@ impl Buffer {
 
     pub fn end_loan(&self) {
         self.count_claims(|count| if count == EXCLUSIVE { 0 } else { count.saturating_sub(1) });
+    }
+
+    /// Whether another thread could issue work that conflicts with a borrow of the buffer's array: by a
+    /// graph or a pointer table that also has the buffer, or from a language with no borrow checker.
+    pub fn is_shared(self: &Arc<Self>) -> bool {
+        !self.is_alone() || self.is_aliased.load(Ordering::Relaxed)
+    }
+
+    /// Makes the buffer count as [shared](Self::is_shared) from now on.
+    #[inline]
+    pub fn mark_aliased(&self) {
+        if !self.is_aliased.load(Ordering::Relaxed) {
+            self.is_aliased.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Fails if a claim forbids this kind of access. The caller holds the lock.

@@ -21,7 +21,7 @@ use super::DeviceCore;
 use super::memory::{ALIGNMENT, Block, Bounds, User};
 use crate::base::error::{Call, Outcome};
 use crate::base::memory::Space;
-use crate::base::sync::{AtomicUsize, Mutex, Rank};
+use crate::base::sync::{AtomicBool, AtomicUsize, Mutex, Rank};
 use crate::order::{History, Stamps};
 
 pub(crate) struct Buffer {
@@ -39,6 +39,8 @@ pub(crate) struct Buffer {
     claims: AtomicUsize,
     /// Whether other code has been given an address in it.
     is_exposed: std::sync::atomic::AtomicBool,
+    /// Set once a binding has written the buffer through a handle that its threads may share.
+    is_aliased: AtomicBool,
     /// Set if the buffer replaced another in a capture that then failed: that one, and its array's length.
     reverted: OnceLock<(Arc<Buffer>, usize)>,
     state: Mutex<State>,
@@ -126,6 +128,7 @@ impl Buffer {
             address: AtomicUsize::new(address),
             claims: AtomicUsize::new(0),
             is_exposed: false.into(),
+            is_aliased: AtomicBool::new(false),
             reverted: OnceLock::new(),
             state: Mutex::new(Rank::Buffer, state),
         }
