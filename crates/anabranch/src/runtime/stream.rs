@@ -176,6 +176,7 @@ impl Drop for BorrowedLease {
             (std::mem::replace(self.owner.get_mut(), Box::new(())), self.lane.latest());
         // With an event after its last operation, nothing needs to ask the stream itself again.
         if !self.device.is_forked() && self.device.lanes().event_after(last).is_ok() {
+            self.device.release_lane(&self.lane);
             self.device.drop_after(last.into(), owner);
         } else {
             std::mem::forget(owner);

@@ -185,3 +185,24 @@ fn a_borrowed_stream_is_never_touched_once_its_owner_has_gone() {
         Ok(())
     });
 }
+
+#[test]
+fn dropped_borrowed_streams_keep_no_events() {
+    with_driver(13000, &[], || {
+        let (device, (owner, dropped)) = (device(), channel::<()>());
+        for _ in 0..100 {
+            let mut raw = 0;
+            // SAFETY: this is the function's type, and the stream is never destroyed.
+            let borrowed = unsafe {
+                let name = b"cuStreamCreateWithPriority";
+                MOCK.get::<extern "C" fn(&mut usize, c_int) -> c_int>(name).unwrap()(&mut raw, 1);
+                device.borrow_stream(raw as *mut c_void, owner.clone())?
+            };
+            borrowed.synchronize()?;
+        }
+        drop(owner);
+        assert!(dropped.recv().is_err());
+        assert_eq!(crate::mock::alive(c"event"), 0);
+        Ok(())
+    });
+}

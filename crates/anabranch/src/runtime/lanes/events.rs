@@ -144,10 +144,12 @@ impl Lane {
         }
     }
 
-    /// Destroys the events of a lane whose work has finished.
+    /// Destroys the events of a lane if all their work has finished.
     pub(super) fn drop_events(&self) {
-        let ring = std::mem::take(&mut *self.events.lock());
-        drop(ring);
+        let mut ring = self.events.lock();
+        let is_idle = ring.back().is_none_or(|latest| latest.number <= self.finished());
+        let events = is_idle.then(|| std::mem::take(&mut *ring));
+        drop((ring, events));
     }
 
     /// Has an event recorded after the last enqueued operation, without ever blocking behind a thread

@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::{Kind, Lane, Lanes};
+use crate::backend::Queue;
 use crate::base::error::Outcome;
 use crate::order::Stamps;
 
@@ -22,6 +23,8 @@ pub(super) struct Registry {
     unused: [Unused; 2],
     /// The lane of each stream handle that has been borrowed.
     borrowed: HashMap<usize, u32>,
+    /// How many streams have each of those lanes. A lane that none has is not listed.
+    borrowers: HashMap<u32, usize>,
 }
 
 #[derive(Default)]
@@ -86,10 +89,16 @@ impl Lanes {
         index.map(|index| self.lane(index))
     }
 
-    /// Takes back the lane of a dropped stream. If there are then too many spare lanes, this returns
-    /// the oldest, which the caller must [`park`](Self::park) once its work has finished.
+    /// Takes back the lane of a dropped stream. It may return a lane, which the caller must
+    /// [`park`](Self::park) once its work has finished: a borrowed one that no stream has any more, or the
+    /// oldest of too many spare ones.
     pub fn release(&self, lane: &Lane) -> Option<&Lane> {
         let mut registry = self.registry.lock();
+        if lane.kind == Kind::Borrowed {
+            let others = registry.borrowers.remove(&lane.index)? - 1;
+            registry.borrowers.extend((others > 0).then_some((lane.index, others)));
+            return (others == 0).then(|| &**self.lane(lane.index));
+        }
         let spare = &mut registry.unused(lane.kind).spare;
         spare.push_back(lane.index);
         let surplus = if spare.len() > MOST_SPARES { spare.pop_front() } else { None };
@@ -105,8 +114,13 @@ impl Lanes {
         lane.forget_runs();
         self.chains.clear(Some(index));
         let mut registry = self.registry.lock();
+        if lane.kind != Kind::Borrowed {
+            registry.unused(lane.kind).parked.push(index);
+        } else if registry.borrowers.contains_key(&index) || !self.is_finished(lane.latest()) {
+            // Its stream has been borrowed again meanwhile.
+            return;
+        }
         registry.awake.remove(&index);
-        registry.unused(lane.kind).parked.push(index);
     }
 
     /// The lane of another's stream, which is the same for the same handle.
@@ -117,21 +131,25 @@ impl Lanes {
         self.check_caller()?;
         // SAFETY: the caller's promise, and dropping the lanes waits for this one's last event.
         let queue = unsafe { self.backend.borrow_queue(raw)? };
-        let (handle, mut queue) = (queue.raw_stream()?.addr(), Some(queue));
-        let mut registry = self.registry.lock();
+        Ok(self.lane_of_handle(queue.raw_stream()?.addr(), queue))
+    }
+
+    /// Counts one more borrower of `handle`. Its lane gets `queue` if it is new.
+    fn lane_of_handle(&self, handle: usize, queue: Queue) -> Arc<Lane> {
+        let (mut queue, mut registry) = (Some(queue), self.registry.lock());
         if !registry.borrowed.contains_key(&handle)
             && let Some(queue) = queue.take()
         {
-            let index = self.add(queue, Kind::Borrowed).index;
-            registry.borrowed.insert(handle, index);
-            registry.awake.insert(index);
+            registry.borrowed.insert(handle, self.add(queue, Kind::Borrowed).index);
         }
         let lane = self.lane(registry.borrowed[&handle]);
+        *registry.borrowers.entry(lane.index).or_default() += 1;
+        registry.awake.insert(lane.index);
         drop(registry);
         if queue.is_none() {
             lane.set_name("borrowed");
         }
-        Ok(lane.clone())
+        lane.clone()
     }
 
     /// The last operation of each lane that may have work.
@@ -139,5 +157,38 @@ impl Lanes {
         let mut all = Stamps::default();
         self.registry.lock().awake.iter().for_each(|&lane| all.insert(self.lane(lane).latest()));
         all
+    }
+}
+
+#[cfg(all(test, not(shuttle)))]
+mod tests {
+    use super::*;
+    use crate::{Config, Device, DeviceSelector};
+
+    #[test]
+    fn a_borrowed_lane_is_visited_only_while_it_has_a_stream_or_work() {
+        let device = Device::open(Config { device: DeviceSelector::Cpu, ..Config::default() });
+        let device = device.unwrap();
+        let lanes = device.core.lanes();
+        let borrow = |handle| lanes.lane_of_handle(handle, lanes.backend.queue(false).unwrap());
+        let release = |lane: &Lane| lanes.release(lane).map(|unused| unused.index);
+        let own = lanes.latest().len();
+        for handle in 0..2000 {
+            lanes.park(release(&borrow(handle)).unwrap());
+        }
+        assert_eq!(lanes.latest().len(), own);
+
+        let (lane, again) = (borrow(7), borrow(7));
+        assert_eq!((release(&again), release(&lane)), (None, Some(lane.index)));
+        // The parking that is now due comes late: after a new borrower, and then after its work.
+        let third = borrow(7);
+        lanes.park(lane.index);
+        lanes.lock(&third).unwrap().finish(false).unwrap();
+        assert_eq!(release(&third), Some(lane.index));
+        lanes.park(lane.index);
+        assert_eq!(lanes.latest().len(), own + 1);
+        device.synchronize().unwrap();
+        lanes.park(lane.index);
+        assert_eq!(lanes.latest().len(), own);
     }
 }
