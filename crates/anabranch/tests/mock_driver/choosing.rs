@@ -93,6 +93,61 @@ fn a_cudnn_that_has_dropped_the_gpu_is_refused() {
     });
 }
 
+/// Libraries of CUDA 12.4 come first, on the loader's path. Those of 12.8 may lie in a toolkit.
+fn after_cuda_12_4(capability: u32, has_newer: bool, body: impl FnOnce(Probe) -> Result<()>) {
+    let install = |root: &Path| {
+        compile(root, 12080, &[&format!("-DCAPABILITIES={capability}")]);
+        Installation { root, folder: "old", cuda: 12 }.nvrtc_of(4).cublas_of(4).cudnn(1, &[]);
+        if has_newer {
+            Installation { root, folder: "new/lib", cuda: 12 }
+                .nvrtc_of(8)
+                .cublas_of(8)
+                .cudnn(7, &[]);
+        }
+    };
+    let variables = [("LD_LIBRARY_PATH", "@:@/old"), ("CUDA_HOME", "@/new")];
+    with_variables(&variables, install, || body(Probe::new(&config())));
+}
+
+#[test]
+fn blackwell_passes_over_libraries_that_are_too_old_for_it() {
+    after_cuda_12_4(120, true, |probe| {
+        assert_loaded(&probe.nvrtc, "new", "12.8");
+        assert_loaded(&probe.cublas_lt, "new", "12.8.0");
+        assert_loaded(&probe.cudnn, "new", "9.7.0");
+        assert_advises(
+            &probe.advice,
+            "libcublasLt.so.12: compute capability 12.0 needs version 12.8",
+        );
+        assert_advises(&probe.advice, "libcudnn.so.9: compute capability 12.0 needs version 9.7");
+        convolve(&device())
+    });
+}
+
+#[test]
+fn hopper_takes_those_libraries() {
+    after_cuda_12_4(90, true, |probe| {
+        assert_loaded(&probe.cublas_lt, "old", "12.4.0");
+        assert_loaded(&probe.cudnn, "old", "9.1.0");
+        convolve(&device())
+    });
+}
+
+#[test]
+fn blackwell_with_only_old_libraries_gets_their_nvrtc_and_advice() {
+    after_cuda_12_4(100, false, |probe| {
+        // A machine's own NVRTC cannot be hidden.
+        assert!(probe.nvrtc.is_ok());
+        if is_refused(&probe.cublas_lt, "needs version 12.8 or later") {
+            assert_advises(&probe.advice, "pip install \"nvidia-cublas-cu12>=12.8\"");
+        }
+        if is_refused(&probe.cudnn, "needs version 9.7 or later") {
+            assert_advises(&probe.advice, "pip install \"nvidia-cudnn-cu12>=9.7,<10\"");
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn a_cudnn_whose_files_tell_nothing_is_judged_once_it_is_loaded() {
     let install =

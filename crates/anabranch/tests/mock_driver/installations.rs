@@ -37,12 +37,21 @@ impl Installation<'_> {
     }
 
     pub fn nvrtc(&self) -> &Self {
-        self.file(&format!("libnvrtc-builtins.so.{}.0", self.cuda), &[]);
-        self.file(&format!("libnvrtc.so.{}", self.cuda), &["-DNVRTC"])
+        self.nvrtc_of(0)
+    }
+
+    pub fn nvrtc_of(&self, minor: u32) -> &Self {
+        self.file(&format!("libnvrtc-builtins.so.{}.{minor}", self.cuda), &[]);
+        self.file(&format!("libnvrtc.so.{}", self.cuda), &["-DNVRTC", &format!("-DMINOR={minor}")])
     }
 
     pub fn cublas(&self) -> &Self {
-        self.file(&format!("libcublasLt.so.{}", self.cuda), &["-DCUBLAS"])
+        self.cublas_of(1)
+    }
+
+    pub fn cublas_of(&self, minor: u32) -> &Self {
+        let name = format!("libcublasLt.so.{}", self.cuda);
+        self.file(&name, &["-DCUBLAS", &format!("-DMINOR={minor}")])
     }
 
     pub fn nccl(&self) -> &Self {

@@ -9,12 +9,12 @@
 #define TEXT(value) TEXT_OF(value)
 
 #ifdef NVRTC
-int nvrtcVersion(int *major, int *minor) { *major = CUDA, *minor = 0; return 0; }
+int nvrtcVersion(int *major, int *minor) { *major = CUDA, *minor = MINOR; return 0; }
 int nvrtcGetSupportedArchs(int *architectures) { *architectures = CUDA < 13 ? 61 : 75; return 0; }
 #endif
 
 #ifdef CUBLAS
-size_t cublasLtGetVersion(void) { return CUDA * 10000 + 100; }
+size_t cublasLtGetVersion(void) { return CUDA * 10000 + 100 * MINOR; }
 #endif
 
 #ifdef NCCL

@@ -27,15 +27,23 @@ pub(super) fn nvrtc(target: Target) -> Option<String> {
 }
 
 pub(super) fn cublas(target: Target) -> Option<String> {
-    let package =
-        if target.cuda() == 12 { "nvidia-cublas-cu12" } else { r#""nvidia-cublas==13.*""# };
+    let package = match target.cuda() {
+        12 if target.is_blackwell_or_later() => r#""nvidia-cublas-cu12>=12.8""#,
+        12 => "nvidia-cublas-cu12",
+        _ => r#""nvidia-cublas==13.*""#,
+    };
     Some(format!("For matrix products, install cuBLAS {}: `pip install {package}`.", target.cuda()))
 }
 
 pub(super) fn cudnn(target: Target) -> Option<String> {
-    let (which, bound) =
-        if target.is_before_turing() { ("9.10 or an earlier 9", "<9.11") } else { ("9", "<10") };
-    let how = replace("cudnn", &format!(">=9,{bound}"), target);
+    let (which, versions) = if target.is_before_turing() {
+        ("9.10 or an earlier 9", ">=9,<9.11")
+    } else if target.is_blackwell_or_later() {
+        ("9.7 or a later 9", ">=9.7,<10")
+    } else {
+        ("9", ">=9,<10")
+    };
+    let how = replace("cudnn", versions, target);
     Some(format!("For convolutions, install cuDNN {which} for CUDA {}: {how}.", target.cuda()))
 }
 

@@ -150,12 +150,13 @@ pub(crate) fn nvrtc(folders: &[PathBuf]) -> Loading<Nvrtc> {
 
 pub(crate) fn nvrtc_for(folders: &[PathBuf], target: Target) -> Loading<Nvrtc> {
     static NVRTC: Shelf<Nvrtc> = Shelf::new("NVRTC", advice::nvrtc);
-    let accept = |found: Found, ()| {
+    let accept = |found: Found, must_know_gpu| {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: this is NVRTC, and the call only stores the version.
         unsafe { Nvrtc::resolve(&found.library).nvrtcVersion(&mut major, &mut minor) };
         let needs = Needs::of_cuda(major as usize);
-        target.admits(needs)?;
+        let with_gpu = Needs::of_toolkit(major as usize, minor as usize);
+        target.admits(if must_know_gpu { with_gpu } else { needs })?;
         // NVRTC 13.0 has no run path, so it finds this companion only if that is loaded already.
         let name = nvidia_file("nvrtc-builtins", &format!("{major}.{minor}"));
         let near = sibling(&found.file, &name);
@@ -169,11 +170,11 @@ pub(crate) fn nvrtc_for(folders: &[PathBuf], target: Target) -> Loading<Nvrtc> {
     };
     NVRTC.get(target, || {
         let files = &target.files("nvrtc");
-        Wanted { files, symbol: "nvrtcVersion", wheel: Some("cuda_nvrtc") }.find(
-            folders,
-            |_| Ok(()),
-            accept,
-        )
+        let wanted = Wanted { files, symbol: "nvrtcVersion", wheel: Some("cuda_nvrtc") };
+        // One that is too old for the GPU still writes PTX for an earlier one, so it is the last resort.
+        let find = |must_know_gpu| wanted.find(folders, |_| Ok(must_know_gpu), accept);
+        let preferred = target.is_blackwell_or_later().then(|| find(true).ok()).flatten();
+        preferred.map_or_else(|| find(false), Ok)
     })
 }
 
@@ -184,7 +185,7 @@ pub(crate) fn cublas_lt(folders: &[PathBuf], target: Target) -> Loading<CublasLt
         unsafe {
             let version =
                 split(CublasLt::resolve(&found.library).cublasLtGetVersion().unwrap_or(0));
-            let needs = Needs::of_cuda(version[0]);
+            let needs = Needs::of_toolkit(version[0], version[1]);
             target.admits(needs).map(|()| Loaded::new(found, CublasLt::resolve, version, needs))
         }
     };
