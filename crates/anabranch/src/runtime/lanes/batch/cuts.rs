@@ -26,8 +26,11 @@ impl Cuts {
     /// Notes the place of an operation, and says whether its run must end there.
     #[inline]
     pub fn pass(&mut self, number: u64, place: u64) -> bool {
-        self.recent.resize(RECENT, (0, 0));
-        self.recent[number as usize % RECENT] = (number, place);
+        let index = number as usize % RECENT;
+        if index >= self.recent.len() {
+            self.recent.resize(index + 1, (0, 0));
+        }
+        self.recent[index] = (number, place);
         !self.places.is_empty() && self.places.contains(&place)
     }
 
