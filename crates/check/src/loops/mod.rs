@@ -84,6 +84,8 @@ impl Trial<'_> {
         let (device, body) = (Device::open(config.clone())?, Loop::new(self.seed));
         let inputs = Inputs::new(&device, self.seed, body.result_bytes)?;
         let mut eager = Runner::new(&device, &inputs, false)?;
+        let other_inputs = Inputs::new(&device, !self.seed, body.result_bytes)?;
+        let mut decoy = Runner::new(&device, &other_inputs, false)?;
         let mut replaying = Runner::new(&device, &inputs, config.auto_graphs)?;
         let mut passes = body.passes().take(count).peekable();
         while passes.peek().is_some() {
@@ -93,6 +95,8 @@ impl Trial<'_> {
             let new = &self.passes[old..];
             // The eager stream goes first, so planning never interrupts a run of the other.
             let (expected, before) = (eager.run(new)?, device.counters().patched);
+            // A kernel that fails to run must not find the right sums left in its workspace.
+            decoy.run(&new[..1])?;
             let actual = replaying.run(new)?;
             if let Some(wrong) = (0..new.len()).find(|&pass| actual[pass] != expected[pass]) {
                 let repeats = eager.run(&new[wrong..=wrong])?[0] == expected[wrong];
