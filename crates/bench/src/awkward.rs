@@ -41,7 +41,8 @@ impl Busy {
 
     fn run(&self, count: &mut Array<u32>, micros: u64) -> Result<()> {
         // SAFETY: one thread adds to the first element.
-        Ok(unsafe { self.stream.launch(&self.kernel, Grid::linear(1, 1), (count, micros))? })
+        unsafe { self.stream.launch(&self.kernel, Grid::linear(1, 1), (count, micros))? };
+        Ok(())
     }
 }
 

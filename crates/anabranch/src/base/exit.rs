@@ -53,7 +53,7 @@ pub(crate) fn renew() {
 }
 
 extern "C" fn at_exit() {
-    if cfg!(shuttle) || !PROCESS.get().is_some_and(|process| process.check().is_ok()) {
+    if cfg!(shuttle) || PROCESS.get().is_none_or(|process| process.check().is_err()) {
         return;
     }
     IS_EXITING.set(true);

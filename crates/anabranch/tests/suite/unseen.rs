@@ -28,8 +28,10 @@ fn a_product_that_changes_its_shape_in_a_loop_gives_the_eager_bits() -> Result<(
         }
         Ok(read(s, &c))
     };
-    for shape in [[5, 64, 128], [8, 64, 64], [5, 128, 64], [8, 64, 64]] {
-        let expected = pass(&eager, shape)?;
+    // All come first, so that a kernel which fails to run does not find its sums in the workspace.
+    let shapes = [[5, 64, 128], [8, 64, 64], [5, 128, 64], [8, 64, 64]];
+    for (shape, expected) in shapes.map(|shape| (shape, pass(&eager, shape))) {
+        let expected = expected?;
         until_replayed(&device, 6, |_| pass(&batched, shape).map(|got| assert_eq!(got, expected)));
     }
     Ok(())

@@ -47,7 +47,8 @@ pub fn generate(seed: u64) -> Case {
         element: maker.pick(&[Element::F32, Element::F16, Element::Bf16]),
         tf32: maker.rng.bool(),
         tuning: maker.weighted(&[
-            (320, Tuning::Off),
+            (120, Tuning::Off),
+            (200, Tuning::Stored),
             (320, Tuning::Deterministic),
             (320, Tuning::Adaptive),
             (quick, Tuning::Quick),

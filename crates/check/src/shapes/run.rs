@@ -1,8 +1,8 @@
 //! Makes a case's call on a device.
 
 use anabranch::{
-    Array, Config, Conv2d, Device, Epilogue, Error, F8E4M3, F8E5M2, Fp8, Matmul, MemoryLimit,
-    Result, Stream, View, ViewMut, bf16, f16,
+    Array, Config, Conv2d, Device, Epilogue, Error, ErrorKind, F8E4M3, F8E5M2, Fp8, Matmul,
+    MemoryLimit, Result, Stream, Tuning, View, ViewMut, bf16, f16,
 };
 
 use super::case::{
@@ -117,15 +117,34 @@ impl Bench {
         }
         let mut arrays = upload_all()?;
         let _ballast = Ballast::new(device, false, room)?;
-        if case.captured {
-            stream.replay(&device.capture(|s| arrays.call(s, case, &data, make))?)?;
-        } else {
-            arrays.call(stream, case, &data, make)?;
+        let called = match case.captured {
+            true => device
+                .capture(|s| arrays.call(s, case, &data, make))
+                .and_then(|graph| stream.replay(&graph)),
+            false => arrays.call(stream, case, &data, make),
+        };
+        match called {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::OutOfMemory { .. }) && may_lack_room(case) =>
+            {
+                return Ok(());
+            }
+            called => called?,
         }
         let [out, bias, residual] = arrays.others.each_ref().map(|array| download(stream, array));
         let found =
             [download(stream, &arrays.a)?, download(stream, &arrays.b)?, out?, bias?, residual?];
         data.judge(case, found).map_err(Error::other)
+    }
+}
+
+/// Whether the call needs a workspace in a full pool, since doing without it would change its bits.
+fn may_lack_room(case: &Case) -> bool {
+    let is_bias = matches!(case.work, Work::Convolution(Pass::BiasGradient, _));
+    match case.memory {
+        Memory::Plenty => false,
+        Memory::Short(_) => is_bias,
+        Memory::ShortLater(_) => is_bias || case.tuning != Tuning::Adaptive,
     }
 }
 

@@ -98,9 +98,14 @@ fn the_cases_reach_every_setting_and_the_limits() {
             });
         }
     }
-    for tuning in
-        [Tuning::Off, Tuning::Deterministic, Tuning::Adaptive, Tuning::Quick, Tuning::Thorough]
-    {
+    for tuning in [
+        Tuning::Off,
+        Tuning::Stored,
+        Tuning::Deterministic,
+        Tuning::Adaptive,
+        Tuning::Quick,
+        Tuning::Thorough,
+    ] {
         some("tuned convolution", &|case| {
             case.tuning == tuning && matches!(case.work, Work::Convolution(..))
         });

@@ -16,7 +16,7 @@ use super::module::Modules;
 use super::pages::Holdings;
 use super::peers::Peers;
 use super::plan::PlainKernels;
-use super::primary::Primary;
+use super::primary::{Green, Primary};
 use super::sys::driver::*;
 use super::sys::{Handle, text};
 use crate::backend::Kept;
@@ -83,6 +83,8 @@ pub(crate) struct Context {
     driver: &'static Driver,
     pub(super) raw: Handle,
     pub(super) primary: &'static Primary,
+    /// `None` if the driver has no green contexts, or the settings say to do without.
+    pub(super) green: Option<&'static Green>,
     process: Process,
     pub properties: Properties,
     pub without: Without,
@@ -116,6 +118,10 @@ impl Context {
         let raw = primary.home.raw;
         properties.can_map &= config.may_reserve_addresses()
             && has_ample_addresses(&Entered::relaxed(driver, raw)?, properties.memory);
+        let green = match config.without.green_contexts {
+            true => None,
+            false => primary.green(&Entered::relaxed(driver, raw)?, properties.device),
+        };
         let mut without = config.without;
         without.bf16 |= properties.capability < (8, 0);
         let context = Self {
@@ -125,6 +131,7 @@ impl Context {
             driver,
             raw,
             primary,
+            green,
             process: Process::current(),
             holdings: Holdings::new(driver, &properties),
             properties,

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Once;
+use std::sync::{Once, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -19,8 +19,7 @@ use crate::base::error::{Cause, Outcome};
 
 pub(super) struct Primary {
     pub home: Home,
-    /// `None` if the driver has no green contexts.
-    pub green: Option<Green>,
+    green: OnceLock<Option<Green>>,
     /// It is thread-safe and has no stream, so one serves all queues.
     pub cublas_lt: Mutex<Option<&'static Owned<CublasLt>>>,
     /// Whether the driver has been made to take memory for the kernels of automatic graphs.
@@ -42,7 +41,6 @@ pub(super) struct Green {
 }
 
 impl Primary {
-    /// The first call for a GPU waits for all of its streams.
     pub fn of(driver: &'static Driver, device: c_int) -> Outcome<&'static Self> {
         static ALL: Mutex<BTreeMap<c_int, &Primary>> = Mutex::new(BTreeMap::new());
         let mut all = ALL.lock();
@@ -51,16 +49,20 @@ impl Primary {
         }
         // SAFETY: the call stores one handle.
         let raw = Handle::new(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device) })?;
-        let green = Green::new(&Entered::relaxed(driver, raw)?, device);
-        let explain = |cause: &Cause| log::debug!("there is no green context: {cause}");
         let primary = Box::leak(Box::new(Self {
             home: Home::new(raw),
-            green: green.inspect_err(explain).ok(),
+            green: OnceLock::new(),
             cublas_lt: Mutex::default(),
             has_room: Once::new(),
         }));
         all.insert(device, primary);
         Ok(primary)
+    }
+
+    /// `None` if the driver has no green contexts. The first call waits for all the GPU's streams.
+    pub fn green(&self, driver: &Entered, device: c_int) -> Option<&Green> {
+        let explain = |cause: &Cause| log::debug!("there is no green context: {cause}");
+        self.green.get_or_init(|| Green::new(driver, device).inspect_err(explain).ok()).as_ref()
     }
 }
 

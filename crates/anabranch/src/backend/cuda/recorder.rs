@@ -78,10 +78,6 @@ impl Recorder {
 }
 
 impl Context {
-    pub(super) fn green(&self) -> Option<&'static Green> {
-        self.primary.green.as_ref().filter(|_| !self.without.green_contexts)
-    }
-
     /// Whether work that could not be recorded in the green context may succeed in the primary one.
     pub(super) fn may_be_due_to_green(&self, cause: &ErrorKind) -> bool {
         matches!(cause, ErrorKind::Driver { .. }) && !self.may_lack_memory(cause)
@@ -89,7 +85,7 @@ impl Context {
 
     /// The best place for a user's capture.
     pub fn place_for_capture(&self) -> Place {
-        self.green().map_or(Place::Primary, |_| Place::Green)
+        self.green.map_or(Place::Primary, |_| Place::Green)
     }
 
     /// Lends `enqueue` a queue, and keeps what it puts there instead of running it. It must not panic.
@@ -120,7 +116,7 @@ impl Context {
         if place == Place::Primary {
             return Ok((with_idle_recorder(&self.primary.home, capture)?, Identities::new()));
         }
-        let green = self.green().ok_or_else(|| unsupported("the driver has no green contexts"))?;
+        let green = self.green.ok_or_else(|| unsupported("the driver has no green contexts"))?;
         let template = match place {
             Place::ForChain => green.for_chains.lock().lend(self, &green.home, capture)?,
             _ => with_idle_recorder(&green.home, capture)?,
@@ -132,7 +128,7 @@ impl Context {
 
     /// Gives the recorder of automatic graphs its handle of cuDNN, which may wait for all streams.
     pub(super) fn prepare_chains_for_cudnn(self: &Arc<Self>) -> Outcome {
-        let Some(Green { home, for_chains }) = self.green() else { return Ok(()) };
+        let Some(Green { home, for_chains }) = self.green else { return Ok(()) };
         let _primary = self.enter()?;
         for_chains.lock().lend(self, home, |queue| {
             let queue = queue.0.cuda()?;

@@ -66,7 +66,7 @@ impl Plan {
             request: *request,
             library,
             has_run: AtomicBool::new(false),
-            can_be_recorded: context.green().is_some().into(),
+            can_be_recorded: context.green.is_some().into(),
             context: context.clone(),
         }
     }

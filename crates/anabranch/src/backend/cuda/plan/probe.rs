@@ -56,7 +56,7 @@ impl<'a> Probe<'a> {
         enqueue: &'a dyn Fn(&Queue) -> Outcome,
     ) -> Outcome<Task<'a>> {
         let (context, mut graph) = (&self.queue.context, None);
-        if plan.map_or(context.green().is_some(), Plan::can_be_recorded) {
+        if plan.map_or(context.green.is_some(), Plan::can_be_recorded) {
             match context.record(Place::Green, |queue| enqueue(queue.0.cuda()?)) {
                 Ok(template) => graph = Some(template.instantiate()?),
                 Err(cause) if !context.may_be_due_to_green(&cause) => return Err(cause),
