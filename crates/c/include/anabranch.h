@@ -64,9 +64,6 @@
 // Each node follows the one before it, whatever they read and write.
 #define ANABRANCH_CAPTURE_IN_ORDER 1
 
-// Only work on the stream that `body` is given is recorded.
-#define ANABRANCH_CAPTURE_STREAM_ONLY 2
-
 // Defined by dlpack.h, for versions before 1.
 typedef struct DLManagedTensor DLManagedTensor;
 
@@ -597,8 +594,12 @@ anabranch_status anabranch_prepare_conv2d(const struct anabranch_device *device,
                                           const struct anabranch_conv2d_desc *desc,
                                           uint32_t flags);
 
-// Records, without running it, the work that `body` issues to this device on any stream. Each node depends
-// only on what it reads and writes, and an array that is made and freed inside is a temporary.
+// Records, without running it, the work that `body` issues to the stream that it is given, and to streams
+// that have waited for that one. Each node depends only on what it reads and writes, and an array that is
+// made and freed inside is a temporary.
+//
+// Work on other streams runs. If `body` issues such work, and either it conflicts with recorded work or
+// nothing else is recorded, a call fails with `ANABRANCH_ERROR_IN_CAPTURE`.
 //
 // `body` runs at once, returns 0 if it succeeds, and must not throw. Its stream lasts until it returns.
 anabranch_status anabranch_capture(const struct anabranch_device *device,

@@ -741,7 +741,7 @@ class Device {
       shared_->keep(reinterpret_cast<const void*>(function), kernel<Parameters...>(name, source, options, here));
   }
 
-  // Records the work that `body(stream)` issues. `flags` are the ANABRANCH_CAPTURE ones.
+  // Records the work that `body(stream)` issues to `stream` and its forks. `flags` are the ANABRANCH_CAPTURE ones.
   template <class Body>
   [[nodiscard]] Graph capture(Body&& body, std::uint32_t flags = 0, Here here = Here()) const {
     const auto typed = [this, &body](const anabranch_stream* raw) {

@@ -17,11 +17,13 @@ pub struct anabranch_graph {
 
 /// Each node follows the one before it, whatever they read and write.
 pub const ANABRANCH_CAPTURE_IN_ORDER: u32 = 1;
-/// Only work on the stream that `body` is given is recorded.
-pub const ANABRANCH_CAPTURE_STREAM_ONLY: u32 = 2;
 
-/// Records, without running it, the work that `body` issues to this device on any stream. Each node depends
-/// only on what it reads and writes, and an array that is made and freed inside is a temporary.
+/// Records, without running it, the work that `body` issues to the stream that it is given, and to streams
+/// that have waited for that one. Each node depends only on what it reads and writes, and an array that is
+/// made and freed inside is a temporary.
+///
+/// Work on other streams runs. If `body` issues such work, and either it conflicts with recorded work or
+/// nothing else is recorded, a call fails with `ANABRANCH_ERROR_IN_CAPTURE`.
 ///
 /// `body` runs at once, returns 0 if it succeeds, and must not throw. Its stream lasts until it returns.
 #[unsafe(no_mangle)]
@@ -34,10 +36,8 @@ pub unsafe extern "C" fn anabranch_capture(
 ) -> anabranch_status {
     make("anabranch_capture", graph, || {
         let (device, body) = (device_of(device)?, required(body, "the callback")?);
-        check_flags(flags, ANABRANCH_CAPTURE_IN_ORDER | ANABRANCH_CAPTURE_STREAM_ONLY)?;
-        let options = CaptureOptions::new()
-            .in_order(flags & ANABRANCH_CAPTURE_IN_ORDER != 0)
-            .stream_only(flags & ANABRANCH_CAPTURE_STREAM_ONLY != 0);
+        check_flags(flags, ANABRANCH_CAPTURE_IN_ORDER)?;
+        let options = CaptureOptions::new().in_order(flags & ANABRANCH_CAPTURE_IN_ORDER != 0);
         let graph = device.capture_with(options, |stream| {
             // SAFETY: the header's contract.
             call_back(|| unsafe { body(user, &anabranch_stream::Plain(stream.clone())) })

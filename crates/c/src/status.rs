@@ -83,7 +83,7 @@ impl From<anabranch::Error> for Failure {
             DeviceUnavailable { .. } | LibraryUnavailable { .. } | MissingSymbol { .. } => {
                 ANABRANCH_ERROR_UNAVAILABLE
             }
-            IllegalInCapture => ANABRANCH_ERROR_IN_CAPTURE,
+            IllegalInCapture | OutsideCapture { .. } => ANABRANCH_ERROR_IN_CAPTURE,
             Compile { .. } => ANABRANCH_ERROR_COMPILE,
             KernelFault { .. } | KernelPanicked { .. } => ANABRANCH_ERROR_KERNEL,
             Driver { .. } => ANABRANCH_ERROR_DRIVER,

@@ -1,6 +1,7 @@
 //! A current device and stream for each thread, for code that cannot pass them around.
 //!
-//! Nothing else in the library looks at them.
+//! Nothing else in the library looks at them. To [capture](Device::capture) such code, start the closure
+//! by passing its stream to [`set_stream`].
 //!
 //! ```
 //! use anabranch::current;
@@ -53,9 +54,15 @@ pub fn set_stream(stream: &Stream) -> Result<()> {
 }
 
 /// Makes the current device's [numbered stream](Device::numbered_stream) current, and returns it.
+///
+/// If the current stream is capturing, the new one records into the same capture until that ends.
 #[track_caller]
 pub fn switch_stream(number: usize) -> Result<Stream> {
-    let stream = device()?.numbered_stream(number)?;
+    let current = stream()?;
+    let mut stream = current.device().numbered_stream(number)?;
+    if let Some(recording) = current.core.recording() {
+        stream.core = stream.core.recording_into(recording);
+    }
     set_stream(&stream)?;
     Ok(stream)
 }

@@ -139,7 +139,6 @@ impl Device {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         Call::run("Device::synchronize", |_| {
-            self.core.refuse_in_capture()?;
             self.core.wait(&self.core.latest()?)?;
             self.core.backend().flush_printed()
         })

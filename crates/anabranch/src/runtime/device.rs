@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use super::lanes::{Counters, Flusher, Kind, Lane, Lanes};
 use super::memory::{Bounds, Ledger, MemoryStats, Pool};
 use super::notifier::{Action, Notifier, WakerSlot};
+use super::recording::Captures;
 use super::timing::Timers;
 use crate::backend::{Backend, Kept};
 use crate::base::config::{Config, MemoryLimit, Observation};
@@ -28,8 +29,7 @@ pub(crate) struct DeviceCore {
     config: Config,
     /// Dropped by hand, because a forked child must leak it.
     parts: ManuallyDrop<Parts>,
-    /// How many captures are under way, so that the usual answer takes one load.
-    pub(super) captures: AtomicUsize,
+    pub(super) captures: Captures,
     /// Each owner of foreign memory that is waiting to be dropped has a clone of this.
     pub(super) owners: Arc<()>,
 }
@@ -87,7 +87,7 @@ impl DeviceCore {
             retired: Mutex::new(Rank::Leaf, VecDeque::new()),
         };
         let parts = ManuallyDrop::new(parts);
-        let (captures, owners) = (AtomicUsize::new(0), Arc::default());
+        let (captures, owners) = (Captures::new(), Arc::default());
         let device = Arc::new(Self { number, config, parts, captures, owners });
         if let Some(session) = trace::process_session(&asked)? {
             device.report_to(session)?;

@@ -31,6 +31,6 @@ pub use lanes::Counters;
 pub use memory::MemoryStats;
 pub(crate) use memory::{ALIGNMENT, User};
 pub(crate) use notifier::{Spin, WakerSlot};
-pub(crate) use recording::{Scope, record};
+pub(crate) use recording::{Recording, record};
 pub(crate) use stream::StreamCore;
 pub(crate) use submit::{Payload, Submission};

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::lanes::{Kind, Lane};
-use super::recording::Recording;
+use super::recording::Membership;
 use super::{Buffer, DeviceCore, Role, User};
 use crate::backend::{Operation, RemoteEvent};
 use crate::base::error::{Call, Outcome};
@@ -16,19 +16,19 @@ use crate::order::Stamp;
 pub(crate) struct StreamCore {
     pub(super) device: Arc<DeviceCore>,
     pub(super) lane: Arc<Lane>,
-    /// What gives the lane up when the last handle is dropped, unless it lives as long as its device.
-    _lease: Option<Arc<dyn Send + Sync>>,
-    /// Set on the stream that a capture hands to its closure, which records from any thread.
-    pub(super) recording: Option<Arc<Recording>>,
+    /// What the clones of one handle share. It gives the lane up when the last of them is dropped,
+    /// unless the lane lives as long as its device.
+    pub(super) lease: Arc<dyn Send + Sync>,
+    pub(super) membership: Membership,
 }
 
 impl StreamCore {
     pub fn standard(device: &Arc<DeviceCore>, role: Role) -> Self {
-        Self::on(device, device.standard_lane(role).clone(), None)
+        Self::on(device, device.standard_lane(role).clone(), Arc::new(()))
     }
 
     pub fn numbered(device: &Arc<DeviceCore>, number: usize) -> Outcome<Self> {
-        Ok(Self::on(device, device.numbered_lane(number)?, None))
+        Ok(Self::on(device, device.numbered_lane(number)?, Arc::new(())))
     }
 
     pub fn new(device: &Arc<DeviceCore>, urgent: bool) -> Outcome<Self> {
@@ -56,16 +56,21 @@ impl StreamCore {
         let lane = unsafe { device.lanes().borrow(raw)? };
         let owner = Mutex::new(Rank::Leaf, owner);
         let lease = BorrowedLease { device: device.clone(), lane: lane.clone(), owner };
-        Ok(Self::on(device, lane, Some(Arc::new(lease))))
+        Ok(Self::on(device, lane, Arc::new(lease)))
     }
 
     fn leased(device: &Arc<DeviceCore>, lane: Arc<Lane>) -> Self {
         let lease = Lease { device: device.clone(), lane: lane.clone() };
-        Self::on(device, lane, Some(Arc::new(lease)))
+        Self::on(device, lane, Arc::new(lease))
     }
 
-    fn on(device: &Arc<DeviceCore>, lane: Arc<Lane>, lease: Option<Arc<dyn Send + Sync>>) -> Self {
-        Self { device: device.clone(), lane, _lease: lease, recording: None }
+    fn on(device: &Arc<DeviceCore>, lane: Arc<Lane>, lease: Arc<dyn Send + Sync>) -> Self {
+        Self { device: device.clone(), lane, lease, membership: Membership::IfForked }
+    }
+
+    /// Whether the two handles are clones of one. Equal handles to a standard stream need not be.
+    pub(super) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.lease, &other.lease)
     }
 
     #[inline]

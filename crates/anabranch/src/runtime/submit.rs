@@ -41,7 +41,7 @@ pub(crate) struct Submission<'a> {
 }
 
 impl StreamCore {
-    /// Issues an operation, or records it if a capture is under way.
+    /// Issues an operation, or records it if this stream is capturing.
     ///
     /// The payload gets the address at which each access starts. It may rely on the queue contract
     /// for those ranges: each is valid and ordered against all other work, and stays so until the
@@ -94,10 +94,8 @@ impl StreamCore {
         for access in accesses {
             device.check_owns("array", access.buffer.device())?;
         }
-        if let Some(recording) = self.recording()
-            && !matches!(payload, Payload::Operation(operation) if !operation.can_be_captured())
-        {
-            return recording.add(self, label, payload, accesses);
+        if device.captures.any() && self.try_to_record(label, payload, accesses)? {
+            return Ok(());
         }
         lanes.check_fault()?;
 

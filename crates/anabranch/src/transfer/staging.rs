@@ -50,6 +50,8 @@ pub(crate) fn upload(call: Call, stream: &StreamCore, bytes: &[u8], to: Access) 
         slot.fill(bytes, <[u8]>::copy_from_slice)?;
         return slot.send(call, stream, to);
     }
+    // Other threads may issue the pieces.
+    stream.declare_outside_captures(call.into(), std::slice::from_ref(&to))?;
     match to.buffer.is_shared() {
         true => shared::upload(call, stream, bytes, to),
         false => upload_pieces(call, stream, bytes, to),
@@ -83,6 +85,8 @@ pub(crate) fn download(call: Call, stream: &StreamCore, from: Access, bytes: &mu
         slot.receive(call, stream, from)?;
         return slot.drain(bytes, <[u8]>::copy_from_slice);
     }
+    // Other threads may issue the pieces.
+    stream.declare_outside_captures(call.into(), std::slice::from_ref(&from))?;
     match from.buffer.is_shared() {
         true => shared::download(call, stream, from, bytes),
         false => download_pieces(call, stream, from, bytes),

@@ -1,12 +1,12 @@
 //! Captures take ordinary code, and no mistake in one harms the device.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 use std::sync::mpsc::channel;
 
-use anabranch::{Array, CaptureOptions, Device, Error, ErrorKind, Resize, Result, Stream};
-use rayon::prelude::*;
+use anabranch::{Array, Device, Error, ErrorKind, Resize, Result, Stream};
 
-use crate::common::{MIB, device, fails, read, streams};
+use crate::common::{MIB, block_on, device, fails, read, streams};
 
 #[test]
 fn arrays_stay_ordered_before_and_after_a_capture() -> Result<()> {
@@ -14,7 +14,7 @@ fn arrays_stay_ordered_before_and_after_a_capture() -> Result<()> {
     let [a, b] = streams(&device);
     for _ in 0..2 {
         let mut x = b.zeros::<i32>(100)?;
-        let graph = device.capture(|_| a.add_scalar(&mut x, 1))?;
+        let graph = device.capture(|s| a.wait_for(s).and_then(|()| a.add_scalar(&mut x, 1)))?;
         (0..3).try_for_each(|_| a.replay(&graph))?;
         assert_eq!(read(&b, &x), [3; 100]);
         drop(graph);
@@ -141,21 +141,21 @@ fn every_call_that_would_wait_in_a_capture_is_refused_by_name() -> Result<()> {
     let graph = device.capture(|s| {
         s.add_scalar(&mut x, 1)?;
         s.copy(&x, &mut host)?;
+        let recorded = s.record_event()?;
         for (name, result) in [
             ("download", s.download(&x, &mut [0; 2])),
             ("download_vec", s.download_vec(&x, &mut Vec::new())),
             ("min", s.min(&x).map(drop)),
             ("compare", s.compare(&x, &[0; 2]).map(drop)),
-            ("synchronize", stream.synchronize()),
+            ("synchronize", s.synchronize()),
             ("is_idle", s.is_idle().map(drop)),
-            ("record_event", s.record_event().map(drop)),
             ("wait_event", s.wait_event(&event)),
             ("stall", s.stall().map(drop)),
             ("ready", x.ready().wait()),
-            ("Event::wait", event.wait()),
-            ("Device::synchronize", device.synchronize()),
+            ("Event::wait", recorded.wait()),
+            ("Event::is_done", recorded.is_done().map(drop)),
+            ("Event::await", block_on(recorded.clone())),
             ("PinnedArray::read", host.read().map(drop)),
-            ("capture", device.capture(|_| Ok(())).map(drop)),
         ] {
             let error = result.expect_err(name);
             assert_eq!((error.operation(), error.kind()), (name, &ErrorKind::IllegalInCapture));
@@ -197,67 +197,51 @@ fn large_uploads_and_resizing_are_captured() -> Result<()> {
 }
 
 #[test]
-fn a_capture_of_its_own_stream_leaves_a_pools_other_jobs_alone() -> Result<()> {
+fn the_end_of_a_failed_capture_changes_no_length_behind_a_borrow() -> Result<()> {
     let device = device();
-    let stream = device.streams().compute();
-    let mut arrays = (0..2000).map(|_| stream.zeros::<i32>(8)).collect::<Result<Vec<_>>>()?;
-    let job = |(index, x): (usize, &mut Array<i32>)| {
-        if index % 20 != 0 {
-            return stream.fill(x, 1);
-        }
-        let graph = device.capture_with(CaptureOptions::new().stream_only(true), |s| {
-            // Running a waiting job here is what a parallel call does by chance.
-            rayon::yield_now();
-            (0..8).into_par_iter().try_for_each(|_| s.zeros::<u8>(1).map(drop))?;
-            s.fill(x, 1)
-        })?;
-        assert_eq!(graph.nodes().len(), 9);
-        stream.replay(&graph)
-    };
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(4).stack_size(64 << 20).build().unwrap();
-    pool.install(|| arrays.par_iter_mut().with_max_len(1).enumerate().try_for_each(job))?;
-    assert!(arrays.iter().all(|x| read(&stream, x) == [1; 8]));
+    for len in [2, 9] {
+        let mut x = device.streams().compute().array_from(&[1, 2, 3])?;
+        let (shared, mut seen) = (OnceLock::new(), None);
+        let capture = device.capture(|s| {
+            s.resize(&mut x, len, Resize::Kept)?;
+            let borrow: &Array<i32> = shared.get_or_init(|| x);
+            seen = Some((borrow, borrow.len()));
+            Err::<(), _>(Error::other("no luck"))
+        });
+        fails(capture, "no luck");
+        let (borrow, earlier) = seen.unwrap();
+        assert_eq!([earlier, borrow.len(), borrow.view().len()], [len; 3]);
+    }
     Ok(())
 }
 
 #[test]
-fn nested_captures_that_fail_undo_both_their_resizes() -> Result<()> {
-    let device = device();
-    let stream = device.streams().compute();
-    let mut x = stream.array_from(&[1, 2, 3])?;
-    let inner = CaptureOptions::new().stream_only(true);
-    let outer = device.capture(|s| {
-        s.resize(&mut x, 2, Resize::Zeroed)?;
-        let mut grow = |s: &Stream| s.resize(&mut x, 9, Resize::Kept);
-        device.capture_with(inner, |s| grow(s).and(Err::<(), _>(Error::other("no luck"))))
-    });
-    fails(outer, "no luck");
-    assert_eq!(read(&stream, &x), [1, 2, 3]);
-    Ok(())
-}
-
-#[test]
-fn a_failed_capture_leaves_the_arrays_that_it_resized_as_they_were() -> Result<()> {
+fn an_array_that_a_failed_capture_resized_keeps_the_elements_that_fit() -> Result<()> {
     let device = device();
     let stream = device.streams().compute();
     let source = stream.full(5, 9)?;
     type Change<'a> = &'a dyn Fn(&Stream, &mut Array<i32>) -> Result<()>;
-    let changes: [Change; 4] = [
-        &|s, x| s.resize(x, 1000, Resize::Kept),
-        &|s, x| s.resize(x, 2, Resize::Zeroed).and_then(|()| s.resize(x, 7, Resize::Kept)),
-        &|s, x| s.assign(&source, x),
-        &|s, x| s.assign_slice(&[4], x),
+    let changes: [(Change, &[i32]); 5] = [
+        (&|s, x| s.resize(x, 4, Resize::Kept), &[1, 2, 3, 0]),
+        (
+            &|s, x| s.resize(x, 2, Resize::Zeroed).and_then(|()| s.resize(x, 4, Resize::Kept)),
+            &[1, 2, 0, 0],
+        ),
+        (&|s, x| s.assign(&source, x), &[1, 2, 3, 0, 0]),
+        (&|s, x| s.assign_slice(&[4], x), &[1]),
+        (&|s, x| (x.clear(), s.resize(x, 2, Resize::Kept)).1, &[0, 0]),
     ];
-    for change in changes {
+    for (change, left) in changes {
+        drop([(); 4].map(|()| stream.full(8, -1)));
         let mut x = stream.array_from(&[1, 2, 3])?;
         let failing = |s: &Stream| change(s, &mut x).and(Err::<(), _>(Error::other("no luck")));
         fails(device.capture(failing), "no luck");
-        assert_eq!(read(&stream, &x), [1, 2, 3]);
+        assert_eq!(read(&stream, &x), left);
 
+        let mut x = stream.array_from(&[1, 2, 3])?;
         let panicking = |s: &Stream| change(s, &mut x).map(|()| panic!("on purpose"));
         assert!(catch_unwind(AssertUnwindSafe(|| device.capture::<()>(panicking))).is_err());
-        stream.add_scalar(&mut x, 1)?;
-        assert_eq!(read(&stream, &x), [2, 3, 4]);
+        assert_eq!(read(&stream, &x), left);
     }
     Ok(())
 }

@@ -56,7 +56,8 @@ fn numbered_streams_and_waits_have_no_limit() -> Result<()> {
 fn switching_and_waiting_work_in_a_capture() -> Result<()> {
     let device = device();
     current::set_device(&device)?;
-    let graph = device.capture(|_| {
+    let graph = device.capture(|s| {
+        current::set_stream(s)?;
         let x = current::switch_stream(1)?.full(2, 1)?;
         current::switch_stream(0)?;
         current::wait_stream(1)?;

@@ -20,6 +20,7 @@ mod dropping;
 mod faults;
 mod flatness;
 mod foreign;
+mod forks;
 mod futures;
 mod golden;
 mod graphs;

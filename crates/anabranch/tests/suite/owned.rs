@@ -111,6 +111,6 @@ fn views_made_in_a_failed_capture_stay_within_their_memory() -> Result<()> {
     let mut view = view.unwrap();
     stream.fill(&mut view, 7)?;
     assert_eq!(read(&stream, &view), [7; 1000]);
-    assert_eq!(Array::try_from(view).unwrap_err().len(), 1000);
+    assert_eq!(Array::try_from(view).unwrap().len(), 1000);
     Ok(())
 }

@@ -9,6 +9,7 @@ mod copies;
 mod memory;
 mod waits;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
@@ -28,6 +29,11 @@ pub type Results = BTreeMap<usize, Vec<u32>>;
 
 /// A stream or an auxiliary stream's guard.
 type Handle = Arc<dyn Deref<Target = Stream> + Send + Sync>;
+
+thread_local! {
+    /// The stream of the capture that this thread is making.
+    static CAPTURING: RefCell<Option<Stream>> = const { RefCell::new(None) };
+}
 
 /// `rigs` has each device that the program uses.
 pub fn run(rigs: [Option<&Rig>; DEVICES], program: &Program) -> Result<Results> {
@@ -240,9 +246,11 @@ impl<'a> Machine<'a> {
             Step::WaitEvent { stream, event } => self.wait_event(stream, event)?,
             Step::Synchronize { stream } => self.stream(stream).synchronize()?,
             Step::Fork { stream, primary } => {
-                self.replace(stream, Arc::new(self.stream(primary).aux()?))
+                self.replace(stream, Arc::new(self.in_slot(primary).aux()?))
             }
-            Step::Renew { stream } => self.replace(stream, handle(self.issuer(stream, true)?)),
+            Step::Renew { stream } => {
+                self.replace(stream, handle(self.site_of(stream).rig.device.new_stream()?))
+            }
             Step::Trim { device } => _ = self.site(device).rig.device.trim()?,
             Step::Capture { graph, shared_pool, in_order, ref body } => {
                 let options = CaptureOptions::new().in_order(in_order);
@@ -250,7 +258,7 @@ impl<'a> Machine<'a> {
                 let Site { rig, device_ballast, .. } = self.site(MAIN);
                 // A capture drops arrays, so it cannot be tried twice.
                 let captured = device_ballast
-                    .lifted(|| rig.device.capture_with(options, |_| self.steps(body)))?;
+                    .lifted(|| rig.device.capture_with(options, |s| self.record(s, body)))?;
                 *self.graphs[graph].write().unwrap() = Some(captured);
             }
             Step::Replay { stream, graph, rival: None } => {
@@ -286,13 +294,31 @@ impl<'a> Machine<'a> {
         first.making_room(|| second.making_room(&mut work))
     }
 
+    /// Issues `steps` to a capture's stream. Other threads may be using the streams in the slots.
+    fn record(&self, stream: &Stream, steps: &[Step]) -> Result<()> {
+        CAPTURING.set(Some(stream.clone()));
+        let outcome = self.steps(steps);
+        CAPTURING.set(None);
+        outcome
+    }
+
+    /// The stream in `slot`, or that of this thread's capture.
     fn stream(&self, slot: usize) -> Stream {
+        CAPTURING.with_borrow(Clone::clone).unwrap_or_else(|| self.in_slot(slot))
+    }
+
+    fn in_slot(&self, slot: usize) -> Stream {
         Stream::clone(&self.streams.lock().unwrap()[&slot])
     }
 
-    /// The stream in `slot`, or a new one of the same device.
+    /// The stream in `slot`, or a new one of the same device, which in a capture is a fork.
     fn issuer(&self, slot: usize, new_stream: bool) -> Result<Stream> {
-        if new_stream { self.site_of(slot).rig.device.new_stream() } else { Ok(self.stream(slot)) }
+        if !new_stream {
+            return Ok(self.stream(slot));
+        }
+        let new = self.site_of(slot).rig.device.new_stream()?;
+        CAPTURING.with_borrow(|capturing| capturing.iter().try_for_each(|s| new.wait_for(s)))?;
+        Ok(new)
     }
 
     fn replace(&self, slot: usize, new: Handle) {

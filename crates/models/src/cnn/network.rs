@@ -119,7 +119,7 @@ impl Cnn {
             s.zero(&mut self.gradients)?;
             LAYERS
                 .into_iter()
-                .try_for_each(|layer| add_ranks(&self.world, &mut self.gradients, layer))?;
+                .try_for_each(|layer| add_ranks(s, &self.world, &mut self.gradients, layer))?;
         } else {
             let activations = self.forward(s, batch, 1.0 / total as f32)?;
             self.backward(s, batch, activations)?;
@@ -192,7 +192,7 @@ impl Cnn {
             let unpooled = kernels.pool_backward(aux, features, &d_features)?;
 
             kernels.head_gradients(s, verdicts, gradients)?;
-            add_ranks(world, gradients, head_layer)?;
+            add_ranks(s, world, gradients, head_layer)?;
             let by_weight = Matmul::new(HIDDEN, FEATURES, examples).transpose_a(true);
             s.matmul(
                 &by_weight,
@@ -200,7 +200,7 @@ impl Cnn {
                 &features.values,
                 &mut gradients.slice_mut(FC1_WEIGHT)?,
             )?;
-            add_ranks(world, gradients, fc1_layer)?;
+            add_ranks(s, world, gradients, fc1_layer)?;
             Ok(unpooled)
         })?;
 
@@ -216,22 +216,25 @@ impl Cnn {
             let mut d_filter = gradients.slice_mut(CONV2_WEIGHT)?;
             s.conv2d_backward_filter(&conv2, &d_wide, &stem.values, &mut d_filter)?;
             kernels.sum_parts(s, &bias_parts, gradients.slice_mut(CONV2_BIAS)?)?;
-            add_ranks(world, gradients, conv2_layer)?;
+            add_ranks(s, world, gradients, conv2_layer)?;
 
             let stem_parts = kernels.stem_backward(aux, batch, stem, &d_stem)?;
             kernels.sum_parts(aux, &stem_parts, gradients.slice_mut(CONV1)?)?;
-            add_ranks(world, gradients, conv1_layer)
+            add_ranks(s, world, gradients, conv1_layer)
         })
     }
 }
 
 /// Sums a layer's gradients over the ranks, if there are any, on a stream that computes nothing.
 fn add_ranks(
+    s: &Stream,
     world: &Option<Communicator>,
     all: &mut Array<f32>,
     layer: Range<usize>,
 ) -> Result<()> {
     let Some(world) = world else { return Ok(()) };
     let stream = world.device().streams().device_to_device(0);
+    // In a capture, this makes the stream a fork.
+    stream.wait_for(s)?;
     stream.all_reduce_in_place(world, Reduction::Sum, &mut all.slice_mut(layer)?)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anabranch::{Array, CaptureOptions, Graph, Pending, Stream};
+use anabranch::{Array, Graph, Pending, Stream};
 
 use super::cache::Cache;
 use super::kernels::{Candidate, PARTS, Row};
@@ -184,8 +184,7 @@ impl<T: LlamaFloat> Generation<'_, T> {
         };
         if graph.is_none() && !options.eager {
             let input = stream.alloc(rows.len())?;
-            let capture = CaptureOptions::new().stream_only(true);
-            let step = llama.device().capture_with(capture, |stream| score(stream, &input))?;
+            let step = llama.device().capture(|stream| score(stream, &input))?;
             *graph = Some((input, step));
         }
         let scores = match graph {

@@ -33,7 +33,6 @@ use crate::runtime::{ALIGNMENT, Buffer};
 ///
 /// Dropping an array never blocks, and its memory is reused only in order after the work that uses it.
 pub struct Array<T> {
-    /// Read it, and the length, only through [`parts`](Self::parts).
     buffer: Arc<Buffer>,
     len: usize,
     _elements: PhantomData<fn() -> T>,
@@ -47,21 +46,13 @@ impl<T> Array<T> {
         Self { buffer, len, _elements: PhantomData }
     }
 
-    /// The buffer and the number of elements. If the array was resized in a capture that then failed,
-    /// these are the ones that it had before.
+    /// The buffer and the number of elements.
     #[inline]
     fn parts(&self) -> (&Arc<Buffer>, usize) {
-        let mut parts = (&self.buffer, self.len);
-        while let Some((old, len)) = parts.0.reverted() {
-            parts = (old, *len);
-        }
-        parts
+        (&self.buffer, self.len)
     }
 
     pub(crate) fn buffer_mut(&mut self) -> &mut Arc<Buffer> {
-        while let Some(old) = self.buffer.reverted().cloned() {
-            (self.buffer, self.len) = old;
-        }
         &mut self.buffer
     }
 }

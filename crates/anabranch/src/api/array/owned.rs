@@ -91,8 +91,7 @@ impl<T> OwnedView<T> {
 
     /// The array, if it lies in `space` and has no other view.
     fn into_whole(self, space: Space) -> Result<Whole, Self> {
-        // After a failed capture an array would go back to its old buffer, which the views did not.
-        if self.whole.buffer.space() != space || self.whole.buffer.reverted().is_some() {
+        if self.whole.buffer.space() != space {
             return Err(self);
         }
         Arc::try_unwrap(self.whole).map_err(|whole| Self { whole, ..self })

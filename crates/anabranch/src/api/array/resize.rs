@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Array, AsView};
+use super::{Array, AsView, ViewMut};
 use crate::api::stream::Stream;
 use crate::base::error::{Call, Outcome, Result, system};
 use crate::base::memory::Space;
@@ -31,26 +31,21 @@ impl<T> Array<T> {
 }
 
 impl Stream {
-    /// Gives `array` a new length. If that fails, or the capture that records it does, the array
-    /// is as it was.
+    /// Gives `array` a new length. If that fails, the array is as it was.
     ///
     /// A different length means different memory: graphs and pointer tables keep the old, and the
     /// new cannot [`grow`](Self::grow) in place.
+    ///
+    /// In a capture the length changes at once, and stays so even if the capture fails. Until a replay,
+    /// an array that had elements before the capture holds them as far as they fit, then zeros.
     #[track_caller]
     pub fn resize<T: Pod>(&self, array: &mut Array<T>, len: usize, contents: Resize) -> Result<()> {
         Call::run("resize", |call| {
-            let kept = if contents == Resize::Kept { len.min(array.len()) } else { 0 };
-            self.refit(call, array, len, |old, new| {
-                if let Some(old) = old {
-                    let head = super::ViewMut(new.view().part(..kept)?);
-                    self.copy_view(call, old.view().part(..kept)?, head)?;
-                }
-                match contents {
-                    Resize::Unspecified => Ok(()),
-                    _ => {
-                        self.fill_with(call, super::ViewMut(new.view().part(kept..)?), T::zeroed())
-                    }
-                }
+            let keeps = contents == Resize::Kept;
+            self.refit(call, array, len, keeps, |old, new| match (contents, old) {
+                (Resize::Kept, Some(old)) => self.carry_over(call, old, new),
+                (Resize::Zeroed, _) => self.fill_with(call, new.view_mut(), T::zeroed()),
+                _ => Ok(()),
             })
         })
     }
@@ -60,7 +55,9 @@ impl Stream {
     pub fn assign<T: Pod>(&self, from: &impl AsView<T>, to: &mut Array<T>) -> Result<()> {
         let from = from.as_view();
         Call::run("assign", |call| {
-            self.refit(call, to, from.len(), |_, to| self.copy_view(call, from, to.view_mut()))
+            self.refit(call, to, from.len(), false, |_, to| {
+                self.copy_view(call, from, to.view_mut())
+            })
         })
     }
 
@@ -68,7 +65,9 @@ impl Stream {
     #[track_caller]
     pub fn assign_slice<T: Pod>(&self, values: &[T], to: &mut Array<T>) -> Result<()> {
         Call::run("assign_slice", |call| {
-            self.refit(call, to, values.len(), |_, to| self.upload_to(call, values, to.view_mut()))
+            self.refit(call, to, values.len(), false, |_, to| {
+                self.upload_to(call, values, to.view_mut())
+            })
         })
     }
 
@@ -87,11 +86,13 @@ impl Stream {
     }
 
     /// Lets `write` fill `array`, or a new one of `len` elements, which then replaces the old one.
+    /// It `keeps` the old elements, or ignores them.
     fn refit<T: Pod>(
         &self,
         call: Call,
         array: &mut Array<T>,
         len: usize,
+        keeps: bool,
         write: impl FnOnce(Option<&Array<T>>, &mut Array<T>) -> Outcome,
     ) -> Outcome {
         self.check_owns("array", array.device())?;
@@ -99,11 +100,21 @@ impl Stream {
             return write(None, array);
         }
         let mut new = self.allocate(call, len)?;
-        let (old, old_len) = array.parts();
-        new.buffer.set_name(old.name());
+        new.buffer.set_name(array.buffer.name());
         write(Some(array), &mut new)?;
-        self.core.note_replacement(old, old_len, &new.buffer);
+        // A failed capture cannot give the old memory back, since others may have seen the new length
+        // by then. So what a second attempt would need goes into the new memory now.
+        if self.core.is_capturing() && (array.buffer.has_memory() || keeps && array.is_empty()) {
+            Self { core: self.core.ignoring_captures() }.carry_over(call, array, &mut new)?;
+        }
         *array = new;
         Ok(())
+    }
+
+    /// Fills `new` with the elements of `old`, as far as they fit, then zeros.
+    fn carry_over<T: Pod>(&self, call: Call, old: &Array<T>, new: &mut Array<T>) -> Outcome {
+        let kept = old.len().min(new.len());
+        self.copy_view(call, old.view().part(..kept)?, ViewMut(new.view().part(..kept)?))?;
+        self.fill_with(call, ViewMut(new.view().part(kept..)?), T::zeroed())
     }
 }

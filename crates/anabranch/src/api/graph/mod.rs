@@ -9,7 +9,7 @@ pub use pool::GraphPool;
 use crate::api::device::Device;
 use crate::api::stream::Stream;
 use crate::base::error::{Call, Result};
-use crate::runtime::{Program, Scope, record};
+use crate::runtime::{Program, record};
 
 /// Recorded work, with the value `R` that its capture returned. See [`Device::capture`].
 ///
@@ -25,7 +25,6 @@ pub struct Graph<R = ()> {
 #[must_use]
 pub struct CaptureOptions {
     in_order: bool,
-    stream_only: bool,
     pool: Option<GraphPool>,
 }
 
@@ -40,15 +39,6 @@ impl CaptureOptions {
         Self { in_order, ..self }
     }
 
-    /// Whether the capture records only what is issued to the stream that its closure is given. Work
-    /// on any other stream then runs as usual, even if the capturing thread issues it.
-    ///
-    /// Use this wherever the capturing thread may run unrelated jobs, as a thread of a `rayon` pool
-    /// does while it waits in a parallel call. Such a capture may also start inside another.
-    pub fn stream_only(self, stream_only: bool) -> Self {
-        Self { stream_only, ..self }
-    }
-
     /// Takes the graph's temporaries from a pool that other graphs share.
     pub fn pool(self, pool: &GraphPool) -> Self {
         Self { pool: Some(pool.clone()), ..self }
@@ -56,24 +46,26 @@ impl CaptureOptions {
 }
 
 impl Device {
-    /// Records, without running it, the work that `body` issues to this device.
+    /// Records, without running it, the work that `body` issues to the stream that it is given and to
+    /// that stream's forks, from any thread. Each node depends only on what it reads and writes, so
+    /// independent work replays concurrently, even if it was all written on the one stream.
     ///
-    /// That is all that this thread issues, on any stream, and all that other threads issue to the
-    /// stream that `body` is given. Their other work runs as usual. Each node depends only on what
-    /// it reads and writes, so independent work replays concurrently.
+    /// A fork is an [auxiliary stream](Stream::aux), or a stream that has waited for a capturing stream
+    /// or for one of its events. It records until the capture ends, and needs no join. Since all code
+    /// shares the standard and numbered streams, other threads and other `rayon` jobs record on such a
+    /// fork only through the handle that waited, or a clone of it.
+    ///
+    /// Work on any other stream runs as usual, and may itself wait or capture. If this thread issues
+    /// it, two likely mistakes give [`OutsideCapture`](crate::ErrorKind::OutsideCapture):
+    ///
+    /// - That work and the capture use the same elements, and one of them writes. The later call fails.
+    /// - The capture records nothing else. Then the capture fails.
     ///
     /// An array that is made and dropped inside is a temporary. One that is returned or stored holds
     /// its results after a replay. Uploads from slices repeat the values that they had here. Calls that
     /// would wait for recorded work fail with [`IllegalInCapture`](crate::ErrorKind::IllegalInCapture).
-    /// After an error or a panic nothing has run, and arrays that were resized are as they were.
-    ///
-    /// <div class="warning">
-    ///
-    /// A thread of a `rayon` pool runs other jobs while it waits in a parallel call. If `body` makes
-    /// such a call there, the work of those jobs is recorded instead of run. Capture with
-    /// [`CaptureOptions::stream_only`] in that case.
-    ///
-    /// </div>
+    /// After an error or a panic no recorded work has run, but a [resized](Stream::resize) array keeps
+    /// its new length.
     ///
     /// ```
     /// let device = anabranch::Device::global()?;
@@ -104,12 +96,13 @@ impl Device {
         let pool = options.pool.unwrap_or_else(|| self.graph_pool());
         let (output, tape) = Call::run("capture", |_| {
             self.core.check_owns("graph pool", pool.0.device())?;
-            let scope = if options.stream_only { Scope::Stream } else { Scope::Thread };
-            record(&pool.0, scope, |core| body(&Stream { core }))
+            record(&pool.0, |core| body(&Stream { core }))
         })?;
         let output = output?;
-        let program =
-            Call::run("capture", |call| Program::new(call, tape, pool.0, options.in_order))?;
+        let program = Call::run("capture", |call| {
+            tape.check_not_missed()?;
+            Program::new(call, tape, pool.0, options.in_order)
+        })?;
         Ok(Graph { program, output })
     }
 }

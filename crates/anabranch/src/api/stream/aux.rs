@@ -22,7 +22,7 @@ impl Stream {
     /// Forks a stream, with its own library handles, from a pool. Neither this nor the join blocks.
     ///
     /// Several may be alive at once, and each may fork again. With one
-    /// [worker stream](crate::Config::worker_streams), and in a capture, it is this stream itself.
+    /// [worker stream](crate::Config::worker_streams), and on a capturing stream, it is this stream itself.
     #[track_caller]
     pub fn aux(&self) -> Result<AuxStream> {
         Call::run("aux", |call| {

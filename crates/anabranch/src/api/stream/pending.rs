@@ -40,8 +40,7 @@ impl<R> Pending<R> {
 
     /// Blocks until the result is there. An error names the call that made this value.
     pub fn wait(mut self) -> Result<R> {
-        let device = &self.device.core;
-        let waited = device.refuse_in_capture().and_then(|()| device.wait(&self.stamps));
+        let waited = self.device.core.wait(&self.stamps);
         waited.and_then(|()| self.finish()).map_err(|cause| self.call.blame(cause))
     }
 
@@ -56,7 +55,7 @@ impl<R> Pending<R> {
 
     fn advance(&mut self, context: &Context) -> Outcome<Option<R>> {
         let device = &self.device.core;
-        device.refuse_in_capture().and_then(|()| device.check_caller())?;
+        device.check_caller()?;
         // The waker changes first, so that work finishing at any later moment wakes the new one.
         let new = Some(context.waker().clone());
         let old = self.waker.as_ref().and_then(|slot| std::mem::replace(&mut *slot.lock(), new));
@@ -87,7 +86,8 @@ impl Pending<()> {
     /// Resolves once the work issued so far that conflicts with `access` has finished.
     pub(crate) fn until_free(call: Call, access: Access) -> Self {
         let (buffer, write) = (access.buffer, access.is_write());
-        let allowed = buffer.device().check_caller().and_then(|()| buffer.refuse_if_recorded());
+        let unrecorded = |()| buffer.refuse_if_recorded(access.range.clone(), write);
+        let allowed = buffer.device().check_caller().and_then(unrecorded);
         let stamps =
             if allowed.is_ok() { buffer.pending(access.range, write) } else { Stamps::default() };
         Self::new(call, Device::from_ref(buffer.device()), stamps, || allowed)

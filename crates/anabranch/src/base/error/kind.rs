@@ -189,6 +189,24 @@ pub enum ErrorKind {
     /// The call needs recorded work to have run, or is otherwise impossible in a capture.
     #[error("this cannot be done in a capture, whose work runs only when the graph is replayed")]
     IllegalInCapture,
+    /// A capture's closure issued work that seems meant for the graph to a stream that the capture does
+    /// not record. See [`Device::capture`](crate::Device::capture).
+    #[error(
+        "{operation} is on a stream that the capture does not record, but {}; issue it to the stream \
+         that the capture's closure is given, make its stream wait for that one first, or move it \
+         out of the closure",
+        recorded.as_ref().map_or_else(
+            || "the capture recorded nothing else".to_owned(),
+            |recorded| format!("it shares an array with the capture's {recorded}")
+        )
+    )]
+    #[non_exhaustive]
+    OutsideCapture {
+        /// The operation outside the capture, and where the program issued it.
+        operation: String,
+        /// Likewise, the capture's operation on the same elements. `None` if the capture is empty.
+        recorded: Option<String>,
+    },
     /// The device was opened by a process of which this one is a fork.
     #[error("a forked child cannot use its parent's devices")]
     Forked,

@@ -39,7 +39,7 @@ impl Buffer {
     /// must hold the only right to make such guards.
     pub fn host_guard(&self, write: bool) -> Outcome<HostGuard<'_>> {
         self.device.check_caller()?;
-        self.refuse_if_recorded()?;
+        self.refuse_if_recorded(0..self.bytes, write)?;
         let address = self.address(User::Host)?;
         let mut state = self.state.lock();
         // A guard that Rust's rules say cannot be alive now was forgotten, and no longer counts.

@@ -9,7 +9,7 @@ mod temporaries;
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use access::{Access, Mode, check_disjoint};
@@ -41,8 +41,8 @@ pub(crate) struct Buffer {
     is_exposed: std::sync::atomic::AtomicBool,
     /// Set once a binding has written the buffer through a handle that its threads may share.
     is_aliased: AtomicBool,
-    /// Set if the buffer replaced another in a capture that then failed: that one, and its array's length.
-    reverted: OnceLock<(Arc<Buffer>, usize)>,
+    /// See [`serial`](Self::serial).
+    serial: OnceLock<u64>,
     state: Mutex<State>,
 }
 
@@ -129,7 +129,7 @@ impl Buffer {
             claims: AtomicUsize::new(0),
             is_exposed: false.into(),
             is_aliased: AtomicBool::new(false),
-            reverted: OnceLock::new(),
+            serial: OnceLock::new(),
             state: Mutex::new(Rank::Buffer, state),
         }
     }
@@ -207,15 +207,15 @@ impl Buffer {
         self.state.lock().owner.take()
     }
 
-    /// The buffer and length that the array which has this buffer must use instead, if any. That
-    /// buffer may have been reverted in turn, by an outer capture.
-    #[inline]
-    pub fn reverted(&self) -> Option<&(Arc<Self>, usize)> {
-        self.reverted.get()
+    /// Whether it has memory. One that was made in a capture gets it only when it is needed.
+    pub fn has_memory(&self) -> bool {
+        self.address_if_any() != 0
     }
 
-    pub(super) fn revert_to(&self, old: &Arc<Self>, len: usize) {
-        let _ = self.reverted.set(old.reverted().cloned().unwrap_or_else(|| (old.clone(), len)));
+    /// A number that no other buffer has or will have, which is chosen when it is first asked for.
+    pub(super) fn serial(&self) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        *self.serial.get_or_init(|| NEXT.fetch_add(1, Ordering::Relaxed))
     }
 
     pub fn name(&self) -> Option<Arc<str>> {

@@ -64,7 +64,6 @@ impl Program {
         let program = Self { built, origin, steps, schedule, arena, slots, footprint, progress };
         program.executable(program.footprint.choices())?;
         program.arena.share_berths(program.berth_blocks());
-        tape.replacements.clear();
         Ok(program)
     }
 
@@ -108,7 +107,7 @@ impl Program {
         stream.device().check_owns("graph", self.arena.device())?;
         if let Some(recording) = stream.recording() {
             stream.device().check_caller()?;
-            return self.record_steps(call, stream, &recording);
+            return self.record_steps(stream, &recording);
         }
         stream.device().check_usable()?;
         let choices = self.footprint.choices();
@@ -123,7 +122,7 @@ impl Program {
         unsafe { stream.submit(call, &Operation::Replay(executable), accesses) }
     }
 
-    fn record_steps(&self, call: Call, stream: &StreamCore, recording: &Arc<Recording>) -> Outcome {
+    fn record_steps(&self, stream: &StreamCore, recording: &Recording) -> Outcome {
         let buffer = |slot: &Slot| match *slot {
             Slot::Kept(ref buffer) => buffer.clone(),
             Slot::Temporary(bytes) => {
@@ -143,7 +142,7 @@ impl Program {
             let label = Label { name: &step.name, location: step.location };
             (label, &step.operation, accesses.collect())
         });
-        recording.add_together(stream, call, &Vec::from_iter(steps))
+        recording.add_together(&Vec::from_iter(steps))
     }
 
     /// The graph and the arena's block. The graph is built again if that block has moved, or if its

@@ -4,48 +4,71 @@
 //! another thread does, can leave a stream in a bad state.
 
 mod berths;
+mod forks;
 mod lineage;
+mod outside;
 mod tape;
 
 use std::cell::RefCell;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Once};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use tape::Replacement;
+use forks::Forks;
 pub(super) use tape::{PagedUse, Step, Tape, Use};
 
 use super::{Access, Arena, Buffer, DeviceCore, Payload, Role, StreamCore, Submission};
 use crate::backend::{Operation, Shared};
-use crate::base::error::{Call, ErrorKind, Label, Outcome, system};
+use crate::base::error::{ErrorKind, Label, Outcome, system};
 use crate::base::sync::{Mutex, Rank};
 
 thread_local! {
-    /// The captures that take all that this thread issues: at most one for each device.
+    /// The captures whose closures this thread is running.
     static OF_THIS_THREAD: RefCell<Vec<Arc<Recording>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Which operations a capture takes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scope {
-    /// Those that any thread issues to the capture's own stream.
-    Stream,
-    /// Those, and all that the capturing thread issues to the device.
-    Thread,
+/// What a device knows of its open captures.
+pub(super) struct Captures {
+    /// How many there are, so that the usual answer takes one load.
+    count: AtomicUsize,
+    forks: Forks,
 }
 
-pub(super) struct Recording {
+impl Captures {
+    pub fn new() -> Self {
+        Self { count: AtomicUsize::new(0), forks: Forks::new() }
+    }
+
+    /// Relaxed is enough: a thread sees its own capture, and learnt of any other with its stream.
+    #[inline]
+    pub fn any(&self) -> bool {
+        self.count.load(Ordering::Relaxed) > 0
+    }
+}
+
+/// One capture.
+pub(crate) struct Recording {
     device: Arc<DeviceCore>,
+    /// False once the closure has returned. It can be read under another lock, unlike the tape.
+    is_open: AtomicBool,
     /// `None` once the capture has ended.
     tape: Mutex<Option<Tape>>,
 }
 
-/// Calls `body` with a stream, and records the operations in `scope` until it returns. Their graph
-/// will take its temporaries from `arena`.
-pub(crate) fn record<R>(
-    arena: &Arena,
-    scope: Scope,
-    body: impl FnOnce(StreamCore) -> R,
-) -> Outcome<(R, Tape)> {
+/// How a handle to a stream takes part in captures.
+#[derive(Clone)]
+pub(super) enum Membership {
+    /// It records only while it is a [fork](forks).
+    IfForked,
+    /// It records until this capture ends, and is an ordinary handle after that.
+    Of(Arc<Recording>),
+    /// Its work is the library's own, and no capture records or checks it.
+    Never,
+}
+
+/// Calls `body` with a stream, and records what goes to that stream and its forks until it returns.
+/// The graph will take its temporaries from `arena`.
+pub(crate) fn record<R>(arena: &Arena, body: impl FnOnce(StreamCore) -> R) -> Outcome<(R, Tape)> {
     /// Ends the capture, also in a panic.
     struct End(Arc<Recording>);
 
@@ -53,76 +76,70 @@ pub(crate) fn record<R>(
         fn drop(&mut self) {
             let is_other = |one: &Arc<Recording>| !Arc::ptr_eq(one, &self.0);
             let _ = OF_THIS_THREAD.try_with(|all| all.borrow_mut().retain(is_other));
-            let abandoned = self.0.tape.lock().take();
-            drop(abandoned);
-            self.0.device.captures.fetch_sub(1, Ordering::Relaxed);
+            drop(self.0.close());
+            self.0.device.captures.count.fetch_sub(1, Ordering::Relaxed);
         }
     }
 
     let device = arena.device();
     device.check_caller()?;
-    if scope == Scope::Thread {
-        device.refuse_in_capture()?;
-    }
     let mut tape = Tape::default();
     arena.berth_blocks().iter().for_each(|block| tape.berths.add_block(block));
-    let tape = Mutex::new(Rank::Leaf, Some(tape));
-    let end = End(Arc::new(Recording { device: device.clone(), tape }));
-    device.captures.fetch_add(1, Ordering::Relaxed);
-    if scope == Scope::Thread {
-        OF_THIS_THREAD
-            .try_with(|all| all.borrow_mut().push(end.0.clone()))
-            .map_err(|error| system("capture on an exiting thread", error))?;
-    }
-    let mut stream = StreamCore::standard(device, Role::Compute);
-    stream.recording = Some(end.0.clone());
-    let result = body(stream);
-    let mut tape = end.0.tape.lock().take().unwrap_or_default();
+    let (is_open, tape) = (AtomicBool::new(true), Mutex::new(Rank::Leaf, Some(tape)));
+    let end = End(Arc::new(Recording { device: device.clone(), is_open, tape }));
+    device.captures.count.fetch_add(1, Ordering::Relaxed);
+    OF_THIS_THREAD
+        .try_with(|all| all.borrow_mut().push(end.0.clone()))
+        .map_err(|error| system("capture on an exiting thread", error))?;
+    let result = body(StreamCore::standard(device, Role::Compute).recording_into(end.0.clone()));
+    let mut tape = end.0.close().unwrap_or_default();
     tape.settle();
     Ok((result, tape))
 }
 
 impl Recording {
+    fn is_open(&self) -> bool {
+        self.is_open.load(Ordering::Relaxed)
+    }
+
+    /// Ends the capture. The first call gets the tape.
+    fn close(self: &Arc<Self>) -> Option<Tape> {
+        self.is_open.swap(false, Ordering::Relaxed).then(|| {
+            self.device.captures.forks.remove(self);
+            self.tape.lock().take()
+        })?
+    }
+
     /// Adds a step that was submitted to `stream`.
-    #[inline(never)]
-    pub fn add(
-        self: &Arc<Self>,
+    fn add(
+        &self,
         stream: &StreamCore,
         label: Label,
         payload: Payload,
         accesses: &[Access],
     ) -> Outcome {
-        self.warn_if_astray(stream, label);
         let (operation, scratch, berthed) = match payload {
             Payload::Operation(operation) => (operation.clone(), Vec::new(), Vec::new()),
             Payload::Code(code) => self.capture_code(stream, code, accesses)?,
         };
-        let accesses = accesses.iter().cloned().chain(scratch.iter().map(Buffer::write));
-        self.with_tape(|tape| tape.push(label, operation, accesses, berthed))?
+        self.with_tape(|tape| {
+            tape.check_step(label, accesses)?;
+            let accesses = accesses.iter().cloned().chain(scratch.iter().map(Buffer::write));
+            tape.push(label, operation, accesses, berthed)
+        })?
     }
 
     /// Adds all the steps of a graph or none, with no other thread's between them, since the graphs of
     /// one pool share their berths.
-    pub fn add_together(
-        self: &Arc<Self>,
-        stream: &StreamCore,
-        call: Call,
-        steps: &[(Label, &Operation, Vec<Access>)],
-    ) -> Outcome {
-        self.warn_if_astray(stream, call.into());
+    pub(super) fn add_together(&self, steps: &[(Label, &Operation, Vec<Access>)]) -> Outcome {
         self.with_tape(|tape| {
+            steps.iter().try_for_each(|(label, _, accesses)| tape.check_step(*label, accesses))?;
             let mut pagings = steps.iter().flat_map(|step| &step.2).filter_map(|one| one.paging);
             pagings.try_for_each(|paging| tape.page(paging).map(drop))?;
             steps.iter().try_for_each(|(label, operation, accesses)| {
                 tape.push(*label, (*operation).clone(), accesses.iter().cloned(), Vec::new())
             })
         })?
-    }
-
-    fn warn_if_astray(self: &Arc<Self>, stream: &StreamCore, label: Label) {
-        if !stream.recording.as_ref().is_some_and(|own| Arc::ptr_eq(own, self)) {
-            warn_in_thread_pool(label);
-        }
     }
 
     /// Runs `code` now, and turns what it enqueues into an operation. Also returns the buffers that it
@@ -156,68 +173,47 @@ impl Recording {
         self.tape.lock().as_mut().map(action).ok_or_else(|| ErrorKind::IllegalInCapture.into())
     }
 
-    fn of_this_thread(device: &DeviceCore) -> Option<Arc<Self>> {
-        if device.captures.load(Ordering::Relaxed) == 0 {
-            return None;
+    /// Calls `visit` with the tape of each capture of `device` whose closure this thread is running.
+    fn for_this_thread(device: &DeviceCore, visit: impl Fn(&mut Tape) -> Outcome) -> Outcome {
+        if !device.captures.any() {
+            return Ok(());
         }
-        let is_ours = |one: &&Arc<Self>| std::ptr::eq(&*one.device, device);
-        OF_THIS_THREAD.try_with(|all| all.borrow().iter().find(is_ours).cloned()).ok()?
-    }
-}
-
-/// A thread of a `rayon` pool runs other jobs while it waits in a parallel call, and nothing tells
-/// their operations from the capture's own.
-fn warn_in_thread_pool(Label { name, location }: Label) {
-    static WARNED: Once = Once::new();
-    if rayon::current_thread_index().is_some() {
-        WARNED.call_once(|| {
-            log::warn!(
-                "`{name}` at {location} was recorded by a capture on a rayon thread, but was not \
-                 issued to that capture's stream. If it belongs to another job, it is lost to that \
-                 job; capture with `CaptureOptions::stream_only` instead."
-            );
-        });
-    }
-}
-
-impl DeviceCore {
-    /// Fails if this thread is capturing all that it issues to this device.
-    pub fn refuse_in_capture(&self) -> Outcome {
-        Recording::of_this_thread(self).map_or(Ok(()), |_| Err(ErrorKind::IllegalInCapture.into()))
+        let visit_all = |all: &RefCell<Vec<Arc<Self>>>| {
+            let all = all.borrow();
+            let mut ours = all.iter().filter(|one| std::ptr::eq(&*one.device, device));
+            ours.try_for_each(|one| one.with_tape(&visit)?)
+        };
+        OF_THIS_THREAD.try_with(visit_all).unwrap_or(Ok(()))
     }
 }
 
 impl Buffer {
-    /// Fails if this thread has captured work on the buffer, which the host would expect to have run.
-    pub fn refuse_if_recorded(&self) -> Outcome {
-        let uses = |tape: &Tape| tape.find(self).is_some();
-        match Recording::of_this_thread(self.device()) {
-            Some(recording) if recording.tape.lock().as_ref().is_some_and(uses) => {
-                Err(ErrorKind::IllegalInCapture.into())
-            }
-            _ => Ok(()),
-        }
+    /// Fails if a read or write of `range` by the host would have to wait for a step of a capture that
+    /// this thread is making.
+    pub fn refuse_if_recorded(&self, range: Range<usize>, write: bool) -> Outcome {
+        Recording::for_this_thread(self.device(), |tape| {
+            let step = tape.conflict(self, range.clone(), write);
+            step.map_or(Ok(()), |_| Err(ErrorKind::IllegalInCapture.into()))
+        })
     }
 }
 
 impl StreamCore {
     /// The capture that takes what is issued here now, if any.
     #[inline]
-    pub(super) fn recording(&self) -> Option<Arc<Recording>> {
-        // Relaxed is enough: a thread sees its own capture, and got any other with the stream.
-        if self.device.captures.load(Ordering::Relaxed) == 0 {
-            return None;
-        }
-        self.find_recording()
+    pub fn recording(&self) -> Option<Arc<Recording>> {
+        if self.device.captures.any() { self.find_recording() } else { None }
     }
 
     #[cold]
     #[inline(never)]
     fn find_recording(&self) -> Option<Arc<Recording>> {
-        let is_open = |recording: &Arc<Recording>| {
-            !self.device.is_forked() && recording.tape.lock().is_some()
-        };
-        self.recording.clone().filter(is_open).or_else(|| Recording::of_this_thread(&self.device))
+        match &self.membership {
+            _ if self.device.is_forked() => None,
+            Membership::Never => None,
+            Membership::Of(recording) if recording.is_open() => Some(recording.clone()),
+            _ => self.device.captures.forks.find(self),
+        }
     }
 
     /// Whether what is issued here now is recorded rather than run.
@@ -230,14 +226,55 @@ impl StreamCore {
         if self.is_capturing() { Err(ErrorKind::IllegalInCapture.into()) } else { Ok(()) }
     }
 
-    /// Tells the capture, if there is one, that an array of `old_len` elements has got a new buffer.
-    pub fn note_replacement(&self, old: &Arc<Buffer>, old_len: usize, new: &Arc<Buffer>) {
-        if let Some(recording) = self.recording()
-            && let Some(tape) = &mut *recording.tape.lock()
-        {
-            let replacement = Replacement { new: tape.place(new), old: tape.place(old), old_len };
-            tape.replacements.push(replacement);
+    /// Makes this handle record until the capture ends. No other handle to the stream is affected.
+    pub fn recording_into(self, recording: Arc<Recording>) -> Self {
+        Self { membership: Membership::Of(recording), ..self }
+    }
+
+    /// A handle to the same stream, whose work runs even during a capture.
+    pub fn ignoring_captures(&self) -> Self {
+        Self { membership: Membership::Never, ..self.clone() }
+    }
+
+    /// Makes this stream a fork of a capture. Fails if that has ended or is another device's, or if
+    /// this stream is in another capture.
+    pub fn fork_from(&self, recording: &Arc<Recording>) -> Outcome {
+        self.device.check_caller()?;
+        let has_joined = Arc::ptr_eq(&self.device, &recording.device)
+            && self.recording().is_none_or(|own| Arc::ptr_eq(&own, recording))
+            && self.device.captures.forks.add(self, recording);
+        if has_joined { Ok(()) } else { Err(ErrorKind::IllegalInCapture.into()) }
+    }
+
+    /// Records an operation if this stream is capturing, and says whether it did. Otherwise the caller
+    /// runs the operation, so this checks it against the captures that this thread is making.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn try_to_record(
+        &self,
+        label: Label,
+        payload: Payload,
+        accesses: &[Access],
+    ) -> Outcome<bool> {
+        if matches!(payload, Payload::Operation(operation) if !operation.can_be_captured()) {
+            let check = |tape: &mut Tape| tape.check_outside(label, accesses);
+            return Recording::for_this_thread(&self.device, check).map(|()| false);
         }
+        match self.find_recording() {
+            Some(recording) => recording.add(self, label, payload, accesses).map(|()| true),
+            None => self.declare_outside_captures(label, accesses).map(|()| false),
+        }
+    }
+
+    /// Tells the captures that this thread is making of work that is about to run here. Fails if it
+    /// conflicts with one of their steps.
+    pub fn declare_outside_captures(&self, label: Label, accesses: &[Access]) -> Outcome {
+        if matches!(self.membership, Membership::Never) {
+            return Ok(());
+        }
+        Recording::for_this_thread(&self.device, |tape| {
+            tape.check_outside(label, accesses).map(|()| tape.note_outside(label, accesses))
+        })
     }
 
     /// A workspace from `make`. In a capture, all callers get the same one.

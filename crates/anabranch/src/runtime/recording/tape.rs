@@ -6,13 +6,12 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::berths::Berths;
+use super::outside::Outside;
 use crate::backend::Operation;
 use crate::base::error::{Label, Outcome, invalid};
 use crate::runtime::{Access, Buffer, Choice, Mode, Paging, Selection};
 
 /// The operations of a capture, in the order in which they were issued.
-///
-/// Dropping it, unless it has become a graph, gives the arrays that were resized their old buffers back.
 #[derive(Default)]
 pub(crate) struct Tape {
     pub(in crate::runtime) steps: Vec<Step>,
@@ -27,7 +26,7 @@ pub(crate) struct Tape {
     /// The one cuBLAS workspace of the capture's foreign code.
     pub(super) workspace: Option<Arc<Buffer>>,
     pub(super) berths: Berths,
-    pub(in crate::runtime) replacements: Vec<Replacement>,
+    pub(super) outside: Outside,
 }
 
 pub(in crate::runtime) struct Step {
@@ -55,13 +54,6 @@ pub(in crate::runtime) struct Use {
 pub(in crate::runtime) struct PagedUse {
     pub block_bytes: usize,
     pub selection: usize,
-}
-
-/// An array that got a new buffer in the capture, which only a replay will fill.
-pub(in crate::runtime) struct Replacement {
-    pub(super) new: usize,
-    pub(super) old: usize,
-    pub(super) old_len: usize,
 }
 
 impl Tape {
@@ -110,14 +102,6 @@ impl Tape {
             return Err(invalid("block set", reason));
         }
         Ok(PagedUse { block_bytes: *block_bytes, selection: *place })
-    }
-}
-
-impl Drop for Tape {
-    fn drop(&mut self) {
-        for &Replacement { new, old, old_len } in &self.replacements {
-            self.buffers[new].revert_to(&self.buffers[old], old_len);
-        }
     }
 }
 

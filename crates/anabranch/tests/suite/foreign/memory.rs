@@ -113,7 +113,7 @@ fn what_cannot_be_wrapped_or_released_is_refused() {
     let error = wrap(outside.address, usize::MAX).unwrap_err();
     assert!(matches!(error.kind(), ErrorKind::SizeOverflow { .. }));
     assert_eq!(read(&stream, &wrap(0, 0).unwrap()), [0u32; 0]);
-    let error = device.capture(|_| wrap(0, 0)).unwrap_err();
+    let error = device.capture(|s| stream.wait_for(s).and_then(|()| wrap(0, 0))).unwrap_err();
     assert_eq!(*error.kind(), ErrorKind::IllegalInCapture);
 
     let mut x = outside.wrap::<i32>(&stream, 0, 2);
