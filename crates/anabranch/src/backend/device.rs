@@ -1,7 +1,7 @@
 //! Choosing and opening a device, and what can be asked of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 
 use super::{Capabilities, DeviceInfo, Either, Kept, Pages, Queue};
 use super::{cpu, cuda, either};
@@ -10,12 +10,16 @@ use crate::base::cpu_pool::CpuPool;
 use crate::base::error::{ErrorKind, Fault, Outcome};
 use crate::base::memory::Space;
 use crate::base::shape::ConvShape;
+use crate::base::sync::{Mutex, Rank};
 use crate::base::system;
 
 /// An opened device. Dropping it and its last queue frees all the memory that it handed out.
 pub(crate) struct Backend {
     pub(super) device: Either<Arc<cpu::Cpu>, cuda::Gpu>,
     pub(super) lowered_flags: Arc<AtomicUsize>,
+    /// The same counts of other devices that this one has waited for, directly or not, while they had
+    /// a flag down. A count is forgotten once it is found to be 0.
+    pub(super) awaited_flags: Mutex<Vec<Arc<AtomicUsize>>>,
     info: DeviceInfo,
     fallback_reason: Option<String>,
 }
@@ -65,7 +69,8 @@ impl Backend {
     }
 
     fn new(device: Either<Arc<cpu::Cpu>, cuda::Gpu>, info: DeviceInfo) -> Self {
-        Self { device, lowered_flags: Arc::default(), info, fallback_reason: None }
+        let awaited_flags = Mutex::new(Rank::Leaf, Vec::new());
+        Self { device, lowered_flags: Arc::default(), awaited_flags, info, fallback_reason: None }
     }
 
     pub fn info(&self) -> &DeviceInfo {
@@ -121,11 +126,6 @@ impl Backend {
     #[inline]
     pub fn fault(&self) -> &Fault {
         either!(&self.device, device => device.fault())
-    }
-
-    /// Whether a queue may be held by a flag, so that waiting for this device might never end.
-    pub fn has_lowered_flag(&self) -> bool {
-        self.lowered_flags.load(Ordering::Relaxed) > 0
     }
 
     /// Fails on a thread that the device needs in order to finish its work.

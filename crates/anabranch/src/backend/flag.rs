@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Backend;
 use crate::base::error::{Outcome, unsupported};
 use crate::base::fork::Process;
-use crate::base::sync::poll_until;
+use crate::base::sync::{MutexGuard, poll_until};
 
 /// The flags that are down for any of the process's GPUs, since one may be waiting for another.
 static LOWERED_FOR_GPUS: AtomicUsize = AtomicUsize::new(0);
@@ -59,6 +59,29 @@ pub(super) fn wait_for_gates() -> Outcome {
 }
 
 impl Backend {
+    /// Whether a queue may be held by a flag, so that waiting for this device might never end. The flag
+    /// is its own, or that of a device which it [waits for](Self::will_wait_for).
+    pub fn has_lowered_flag(&self) -> bool {
+        self.lowered_flags.load(Ordering::Relaxed) > 0 || !self.awaited_flags().is_empty()
+    }
+
+    /// Notes that a queue is about to wait for `source`, and so for any flag that is holding that.
+    pub fn will_wait_for(&self, source: &Self) {
+        let mut counts = source.awaited_flags().clone();
+        if source.lowered_flags.load(Ordering::Relaxed) > 0 {
+            counts.push(source.lowered_flags.clone());
+        }
+        let mut awaited = self.awaited_flags();
+        counts.retain(|count| !awaited.iter().any(|known| Arc::ptr_eq(known, count)));
+        awaited.append(&mut counts);
+    }
+
+    fn awaited_flags(&self) -> MutexGuard<'_, Vec<Arc<AtomicUsize>>> {
+        let mut awaited = self.awaited_flags.lock();
+        awaited.retain(|count| count.load(Ordering::Relaxed) > 0);
+        awaited
+    }
+
     /// Whether a flag may be holding this device back, perhaps through another that it waits for.
     #[inline]
     pub fn may_be_stalled(&self) -> bool {

@@ -29,6 +29,7 @@ pub(crate) fn wait_for(
         return stream.submit_ordering(call, Operation::After(stamp), &[]);
     }
     let Some(event) = source.export(stamp)? else { return Ok(()) };
+    stream.device().backend().will_wait_for(source.backend());
     let Some(gate) = gate_between(call, stream.device(), source)? else {
         return stream.submit_ordering(call, Operation::WaitForEvent(event), &[]);
     };
@@ -95,6 +96,9 @@ pub(super) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
     }
     for end in [&sender, &receiver] {
         end.device().check_usable().and_then(|()| end.refuse_in_capture())?;
+    }
+    for (waiter, source) in [(&sender, &receiver), (&receiver, &sender)] {
+        waiter.device().backend().will_wait_for(source.device().backend());
     }
     let (from, to) = (End { stream: &sender, access: from }, End { stream: &receiver, access: to });
     let (lender, copier) =
