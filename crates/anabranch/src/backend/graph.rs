@@ -15,7 +15,13 @@ pub(crate) struct Node<'a> {
 }
 
 /// A graph that is ready to run.
-pub(crate) struct Executable(pub(super) Either<cpu::Graph, cuda::Graph>);
+pub(crate) struct Executable(pub(super) Either<cpu::Graph, cuda::Graph>, pub(super) Contents);
+
+/// Whether the [`Operation`] methods of these names hold for any of a graph's nodes.
+pub(super) struct Contents {
+    pub may_block: bool,
+    pub runs_host_function: bool,
+}
 
 /// The work that foreign code enqueued in a capture.
 pub(crate) struct Captured(pub(super) cuda::Template);
@@ -23,13 +29,18 @@ pub(crate) struct Captured(pub(super) cuda::Template);
 impl Backend {
     /// Makes a graph of `nodes`. Nothing runs.
     pub fn build(&self, nodes: &[Node]) -> Outcome<Executable> {
-        Ok(Executable(match &self.device {
+        let contents = Contents {
+            may_block: nodes.iter().any(|node| node.operation.may_block()),
+            runs_host_function: nodes.iter().any(|node| node.operation.runs_host_function()),
+        };
+        let graph = match &self.device {
             Either::Cpu(_) => Either::Cpu(cpu::Graph::new(nodes)),
             Either::Cuda(gpu) => {
                 gpu.avoid_waiting();
                 Either::Cuda(cuda::Graph::build(gpu.context(), nodes)?)
             }
-        }))
+        };
+        Ok(Executable(graph, contents))
     }
 
     /// Lends `code` a queue, and keeps what it enqueues there instead of running it. It must not panic.

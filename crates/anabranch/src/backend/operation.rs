@@ -91,6 +91,29 @@ impl Operation {
         )
     }
 
+    /// Whether it may hold up its queue until the host, another device or another rank does something.
+    #[inline]
+    pub fn may_block(&self) -> bool {
+        match self {
+            Self::WaitForEvent(_)
+            | Self::WaitForFlag(_)
+            | Self::Collective { .. }
+            | Self::HostFunction(_)
+            | Self::Foreign(_) => true,
+            Self::Replay(graph) => graph.0.1.may_block,
+            _ => false,
+        }
+    }
+
+    /// Whether it is a host function, or a graph that has one.
+    pub fn runs_host_function(&self) -> bool {
+        match self {
+            Self::HostFunction(_) => true,
+            Self::Replay(graph) => graph.0.1.runs_host_function,
+            _ => false,
+        }
+    }
+
     /// Whether the operation may be enqueued again after a failure, which may have come part-way through it.
     pub fn can_be_retried(&self, cause: &ErrorKind) -> bool {
         match *self {

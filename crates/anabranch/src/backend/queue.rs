@@ -86,7 +86,7 @@ impl Queue {
     /// one, or `is_last` says that more work has been enqueued. An event must then be waited for.
     pub fn wait_briefly(&self, is_last: impl Fn() -> bool) -> Outcome<bool> {
         match &self.0 {
-            Either::Cpu(queue) => queue.synchronize().map(|()| true),
+            Either::Cpu(queue) => queue.synchronize_if(is_last),
             Either::Cuda(queue) => queue.wait_briefly(is_last),
         }
     }

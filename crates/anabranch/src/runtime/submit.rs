@@ -23,6 +23,24 @@ pub(crate) enum Payload<'a> {
     Code(&'a dyn Fn(&Submission) -> Outcome),
 }
 
+impl Payload<'_> {
+    /// See [`Operation::may_block`]. Nothing is known of what code enqueues.
+    #[inline]
+    fn may_block(self) -> bool {
+        match self {
+            Self::Operation(operation) => operation.may_block(),
+            Self::Code(_) => true,
+        }
+    }
+
+    /// Whether it is a copy to pinned memory, for which the host is about to wait.
+    #[inline]
+    fn is_download(self, accesses: &[Access]) -> bool {
+        matches!(self, Self::Operation(Operation::Copy { .. }))
+            && accesses.last().is_some_and(|to| to.buffer.space() == Space::Pinned)
+    }
+}
+
 impl<'a> From<&'a Operation> for Payload<'a> {
     #[inline]
     fn from(operation: &'a Operation) -> Self {
@@ -138,6 +156,9 @@ impl StreamCore {
         };
         // Sending the lane's held operations may have failed the device.
         let enqueued = waited.and_then(|()| lanes.check_fault()).and_then(|()| {
+            if payload.may_block() {
+                guard.record_event_before()?;
+            }
             let timed = observed.and_then(|one| {
                 lanes.timers.begin(lane, label, stamp, follows.is_some(), run, *one)
             });
@@ -151,6 +172,9 @@ impl StreamCore {
             timed.into_iter().for_each(|timed| lanes.timers.end(&lane.queue, timed));
             enqueued.inspect_err(|_| guard.abandon_run())
         });
+        if touches_host && payload.is_download(accesses) {
+            guard.expect_host_to_wait();
+        }
         let finished = guard.finish(touches_host);
         enqueued.and(finished)?;
 

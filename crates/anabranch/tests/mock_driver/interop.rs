@@ -47,14 +47,16 @@ fn a_communicator_is_destroyed_after_its_work_and_its_graphs() {
             s.all_reduce_in_place(&world, Reduction::Sum, &mut x)?;
             assert_eq!(
                 calls(),
-                "cuLaunchKernel ncclAllReduce ncclCommGetAsyncError cuLaunchKernel"
+                "cuEventCreate cuEventRecord \
+                 cuLaunchKernel ncclAllReduce ncclCommGetAsyncError cuLaunchKernel"
             );
             drop(world);
             s.replay(&graph)?;
             drop(graph);
             assert_eq!(
                 calls(),
-                "cuGraphLaunch cuGraphExecDestroy cuStreamSynchronize ncclCommDestroy"
+                "cuEventCreate cuEventRecord \
+                 cuGraphLaunch cuGraphExecDestroy cuStreamSynchronize ncclCommDestroy"
             );
         }
         assert_eq!(leaks(), "");

@@ -218,7 +218,6 @@ fn a_stalled_stream_holds_up_no_work_that_came_before_the_stall() -> Result<()> 
     let [s, other] = streams(&device);
     let (mut x, mut y) = (s.zeros(1)?, s.zeros(1)?);
     let passes = until_replayed(&device, 3, |_| count(&s, &mut x, 12).and(s.synchronize()));
-    read(&other, &x);
     count(&s, &mut x, 10)?;
     let stalled = stall(&s);
     count(&s, &mut y, 100)?;

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use anabranch::{Device, Matmul, Result};
+use anabranch::{Device, Matmul, Result, Stream};
 
-use crate::common::{Kernels, child, device, is_child};
+use crate::common::{Kernels, child, cpu, device, is_child, streams};
 
 type Things = Vec<Box<dyn Send>>;
 
@@ -73,4 +73,63 @@ fn any_order_of_dropping_is_quiet_even_at_exit() {
     let output = child().output().unwrap();
     assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stderr)), (Some(0), ""));
     assert!(String::from_utf8_lossy(&output.stdout).contains("all dropped"));
+}
+
+/// Runs the calling test in a child process that exits after `body`, and gives what that printed.
+fn printed_by_exit(body: fn() -> Result<()>) -> String {
+    if is_child() {
+        body().unwrap();
+        std::process::exit(0);
+    }
+    let output = child().output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+fn say_slowly(stream: &Stream, text: &'static str) -> Result<()> {
+    stream.host_function(text, (), move |()| {
+        std::thread::sleep(Duration::from_millis(100));
+        println!("<{text}>");
+    })
+}
+
+#[test]
+fn host_functions_that_are_queued_at_exit_run() {
+    let printed = printed_by_exit(|| {
+        let [dropped, replayed] = [device(), device()].map(|device| device.streams().compute());
+        say_slowly(&dropped, "first").and_then(|()| say_slowly(&dropped, "second"))?;
+        replayed.replay(&replayed.device().capture(|s| say_slowly(s, "in a graph"))?)?;
+        drop((dropped, replayed));
+        let open = cpu().streams().compute();
+        say_slowly(&open, "on an open device").map(|()| std::mem::forget(open))
+    });
+    for text in ["<first>", "<second>", "<in a graph>", "<on an open device>"] {
+        assert!(printed.contains(text), "{text} is not in {printed}");
+    }
+}
+
+#[test]
+fn a_closed_gate_or_a_blocked_function_of_an_open_device_does_not_prevent_the_exit() {
+    let printed = printed_by_exit(|| {
+        let [stalled, blocked, free] = streams(&cpu());
+        std::mem::forget(stalled.stall()?);
+        blocked.host_function("block", (), |()| std::thread::sleep(Duration::MAX))?;
+        say_slowly(&stalled, "never").and_then(|()| say_slowly(&blocked, "never"))?;
+        say_slowly(&free, "free")
+    });
+    assert!(printed.contains("<free>") && !printed.contains("<never>"), "{printed}");
+}
+
+#[test]
+fn a_host_function_may_end_the_process() {
+    let printed = printed_by_exit(|| {
+        cpu().streams().compute().host_function("exit", (), |()| {
+            std::thread::sleep(Duration::from_millis(100));
+            println!("<exiting>");
+            std::process::exit(0)
+        })?;
+        std::thread::sleep(Duration::from_secs(60));
+        std::process::abort()
+    });
+    assert!(printed.contains("<exiting>"), "{printed}");
 }

@@ -1,14 +1,16 @@
 //! Threads that share devices, streams or scarce memory all get their turn.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use anabranch::{Array, Result, Stream};
+use anabranch::{Array, DeviceSelector, Grid, Result, Stream};
 use rayon::prelude::*;
 
 use crate::common::{
-    MIB, block_on, cpu, device, device_with, fails, mapping_device, on_threads, read, stall,
-    streams, without_hanging,
+    MIB, block_on, cpu, device, device_with, fails, let_others_run, mapping_device, on_threads,
+    read, stall, streams, without_hanging,
 };
 
 #[test]
@@ -164,6 +166,95 @@ fn the_host_gets_to_read_an_array_that_other_threads_keep_writing() -> Result<()
             assert!(all_whole);
         });
         assert_eq!(host.read()?[0] as usize, replays.into_inner());
+        Ok(())
+    })
+}
+
+/// A function that blocks until the sender is dropped.
+fn blocker() -> (Sender<()>, impl Fn() + Send + Sync + 'static) {
+    let (release, released) = channel();
+    let released = Mutex::new(released);
+    (release, move || _ = released.lock().unwrap().recv())
+}
+
+#[test]
+fn an_operation_that_blocks_holds_up_no_earlier_work_of_a_lone_stream() -> Result<()> {
+    without_hanging(|| {
+        for way in ["host function", "graph", "gate", "other device"] {
+            let (device, other) = (device(), cpu().streams().compute());
+            let [s, reader] = streams(&device);
+            let (release, block) = blocker();
+            let mut block = Some(move |()| block());
+            let mut issue = |s: &Stream| s.host_function("block", (), block.take().unwrap());
+            let graph = (way == "graph").then(|| device.capture(&mut issue)).transpose()?;
+            let x = s.full(2, 7)?;
+            let gate = (way == "gate").then(|| s.stall()).transpose()?;
+            match (way, &graph) {
+                (_, Some(graph)) => s.replay(graph)?,
+                ("host function", _) => issue(&s)?,
+                ("other device", _) => issue(&other).and_then(|()| s.wait_for(&other))?,
+                _ => {}
+            }
+            x.ready().wait()?;
+            drop((release, gate));
+            assert_eq!(read(&reader, &x), [7; 2]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_download_does_not_wait_for_the_work_behind_it() -> Result<()> {
+    without_hanging(|| {
+        let s = device().streams().compute();
+        let (result, (release, block)) = (s.to_vec(&s.full(2, 7)?)?, blocker());
+        s.host_function("block", (), move |()| block())?;
+        assert_eq!(result.wait()?, [7; 2]);
+        drop(release);
+
+        // Only on the CPU can a kernel block on a channel.
+        let (s, (release, block)) = (cpu().streams().compute(), blocker());
+        let kernel = s.device().kernel::<(u32,)>("block").cpu(move |_| block()).load()?;
+        let result = s.to_vec(&s.full(2, 7)?)?;
+        // SAFETY: the kernel touches no memory.
+        unsafe { s.launch(&kernel, Grid::linear(1, 1), (0,))? };
+        assert_eq!(result.wait()?, [7; 2]);
+        drop(release);
+        Ok(())
+    })
+}
+
+#[test]
+fn debug_sync_does_not_wait_for_a_gate_on_another_device() -> Result<()> {
+    without_hanging(|| {
+        let open = |on_cpu: bool| {
+            let device = device_with(|config| {
+                config.debug_sync = true;
+                config.device = if on_cpu { DeviceSelector::Cpu } else { config.device };
+            });
+            let [stream] = streams(&device);
+            stream.zeros::<i32>(1).map(|x| (stream, x))
+        };
+        for copies in [false, true] {
+            let ((a, mut x), (b, mut y), (c, mut z)) = (open(false)?, open(false)?, open(true)?);
+            a.fill(&mut x, 7)?;
+            let gate = a.stall()?;
+            if copies {
+                a.copy(&x, &mut y)?;
+            } else {
+                b.wait_for(&a)?;
+            }
+            b.fill(&mut y, 8)?;
+            c.wait_for(&b)?;
+            c.fill(&mut z, 9)?;
+            assert!(!b.is_idle()? && !c.is_idle()?);
+            gate.open();
+            // With the gate open, each call waits for its work again.
+            c.synchronize()?;
+            b.host_function("slow", (), |()| let_others_run())?;
+            assert!(b.is_idle()?);
+            assert_eq!((read(&b, &y), read(&c, &z)), (vec![8], vec![9]));
+        }
         Ok(())
     })
 }

@@ -11,7 +11,10 @@ impl Stream {
     /// Runs `function` on another host thread when its turn comes, with the operands as slices.
     ///
     /// On a GPU the operands must be pinned. The function holds up its stream, may be run one at a
-    /// time with those of other streams, and cannot use any device. If it panics, the device fails.
+    /// time with those of other streams, and cannot use any device. Nor may it wait for another thread
+    /// that uses one, such as a `rayon` job. If it panics, the device fails.
+    ///
+    /// A function that is still queued when its device's last handle is dropped runs before the process exits.
     ///
     /// ```
     /// let device = anabranch::Device::global()?;

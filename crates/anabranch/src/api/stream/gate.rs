@@ -40,14 +40,12 @@ impl fmt::Debug for Gate {
 
 impl Stream {
     /// Holds back all later work on this stream until the gate is opened, so that a test can make a
-    /// race certain.
+    /// race certain. Nothing that waits only for the stream's earlier work is held back.
     ///
-    /// On a GPU, making a stream, loading a kernel, tuning or trimming may wait for every stream, so do those
-    /// first. A GPU also has few hardware queues (8, unless `CUDA_DEVICE_MAX_CONNECTIONS` says
-    /// otherwise), and streams that share one stall together.
-    ///
-    /// Another stream that needs this one's earlier work may wait for the gate too, unless that work is known
-    /// to have finished. So [`synchronize`](Self::synchronize) before stalling.
+    /// On a GPU, making a stream or trimming may wait for every stream, so do those first. A call that
+    /// must load code waits two seconds for the gate to open, and then fails. A GPU also has few hardware
+    /// queues (8, unless `CUDA_DEVICE_MAX_CONNECTIONS` says otherwise), and streams that share one stall
+    /// together.
     #[track_caller]
     pub fn stall(&self) -> Result<Gate> {
         Call::run("stall", |call| {

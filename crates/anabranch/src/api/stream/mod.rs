@@ -24,7 +24,8 @@ use crate::trace::shorten;
 /// Calls return once their work is queued. Operations on any streams give the result of running them
 /// in the order in which they were issued: each waits, on the device, for the earlier ones that wrote
 /// what it uses or read what it writes. Other work on other streams may run beside it, but that is not
-/// promised: the first time that a stream's work is needed elsewhere, the wait covers all that it has queued.
+/// promised: the first time that a stream's work is needed elsewhere, the wait may cover the kernels and
+/// copies that it has queued since.
 ///
 /// Clones are handles to the same stream. Dropping the last neither waits for its work nor cancels it.
 #[derive(Clone)]

@@ -17,7 +17,7 @@ impl Queue {
     /// # Safety
     /// The queue contract.
     pub unsafe fn enqueue(&self, operation: &Operation, at: &[usize]) -> Outcome {
-        match operation.clone() {
+        let pushed = match operation.clone() {
             Operation::Nothing | Operation::After(_) => Ok(()),
             // This waits even after a failure here, since the other device may be using our memory.
             Operation::WaitForEvent(remote) => {
@@ -57,7 +57,11 @@ impl Queue {
                 // SAFETY: as above.
                 self.push(move |cpu| unsafe { cpu.execute(&operation, &at) })
             }
+        };
+        if pushed.is_ok() && operation.runs_host_function() {
+            self.finish_before_exit();
         }
+        pushed
     }
 
     /// Enqueues `steps` as one task. If they are `replayed`, they only keep that copy's kernels alive.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use super::Cpu;
 use super::hostile::{Dice, Hostile};
+use super::{Cpu, exit};
 use crate::base::error::{Outcome, system};
 use crate::base::reentry::InsideOperation;
 use crate::base::sync::{Condvar, Mutex, MutexGuard, Rank, before_waiting, thread};
@@ -20,7 +20,7 @@ type Task = Box<dyn FnMut(&Cpu) -> Outcome + Send>;
 
 pub(crate) struct Queue(Arc<Shared>);
 
-struct Shared {
+pub(super) struct Shared {
     cpu: Arc<Cpu>,
     state: Mutex<State>,
     arrived: Condvar,
@@ -40,6 +40,10 @@ struct State {
     has_worker: bool,
     /// Tells the worker to end once it has no task left.
     stopping: bool,
+    /// Set once the queue has been dropped, with its device.
+    is_closed: bool,
+    /// What `pushed` was after the last task that runs a host function, or 0.
+    end_of_host_functions: u64,
     /// Present under a hostile schedule.
     dice: Option<Dice>,
     /// Tasks to delay: how many come before each, and until when.
@@ -91,6 +95,17 @@ impl Queue {
         Ok(())
     }
 
+    /// Has the process wait at exit for the tasks so far, of which the last runs a host function.
+    pub(super) fn finish_before_exit(&self) {
+        let mut state = self.0.state.lock();
+        let is_first = state.end_of_host_functions == 0;
+        state.end_of_host_functions = state.pushed;
+        drop(state);
+        if is_first {
+            exit::watch(&self.0);
+        }
+    }
+
     /// Lets a full queue drain by half. A kernel that issues work goes on, since the tasks may need its thread.
     pub fn throttle(&self) {
         let State { pushed, done, .. } = *self.0.state.lock();
@@ -130,10 +145,18 @@ impl Queue {
     pub fn synchronize(&self) -> Outcome {
         self.0.synchronize(self.0.pushed())
     }
+
+    /// Like [`synchronize`](Self::synchronize), unless `is_last` says that more work has been enqueued.
+    pub fn synchronize_if(&self, is_last: impl Fn() -> bool) -> Outcome<bool> {
+        // Read first, so that work which comes after the question is not waited for.
+        let pushed = self.0.pushed();
+        if is_last() { self.0.synchronize(pushed).map(|()| true) } else { Ok(false) }
+    }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        self.0.state.lock().is_closed = true;
         self.stop_worker();
     }
 }
@@ -183,6 +206,21 @@ impl Shared {
                 self.wanted.wait_for(state, until.saturating_duration_since(Instant::now()));
             }
         }
+    }
+
+    /// False on a thread that the queue may need.
+    pub(super) fn may_be_waited_for(&self) -> bool {
+        self.cpu.check_may_wait().is_ok()
+    }
+
+    pub(super) fn end_of_host_functions(&self) -> u64 {
+        self.state.lock().end_of_host_functions
+    }
+
+    /// How many operations are done, and whether the device has been closed.
+    pub(super) fn progress(&self) -> (u64, bool) {
+        let state = self.state.lock();
+        (state.done, state.is_closed)
     }
 
     fn pushed(&self) -> u64 {

@@ -92,17 +92,16 @@ impl Lane {
         if ring.len() % BATCH == BATCH - 1 {
             self.poll_middle_event(&ring);
         }
+        // Another thread has recorded one meanwhile. That serves for this operation too, whereas this
+        // one may lie behind a later operation that blocks.
+        if ring.back().is_some_and(|latest| latest.number >= number) {
+            *spare = Some(recorded);
+            return Ok(());
+        }
         if ring.front().is_some_and(|oldest| oldest.number <= self.finished()) {
             *spare = ring.pop_front();
         }
-        match ring.back() {
-            // A late event may be overtaken by one that the issuing thread records.
-            Some(latest) if latest.number > number => {
-                let at = ring.partition_point(|other| other.number <= number);
-                ring.insert(at, recorded);
-            }
-            _ => ring.push_back(recorded),
-        }
+        ring.push_back(recorded);
         Ok(())
     }
 

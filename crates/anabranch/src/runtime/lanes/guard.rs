@@ -42,8 +42,8 @@ impl Lanes {
             state.active = true;
             self.activate()?;
         }
-        if lane.is_polled.load(Ordering::Relaxed) {
-            lane.is_polled.store(false, Ordering::Relaxed);
+        if lane.is_awaited.load(Ordering::Relaxed) {
+            lane.is_awaited.store(false, Ordering::Relaxed);
             let last = lane.enqueued();
             if lane.finished() < last {
                 lane.event_after(last)?;
@@ -176,6 +176,18 @@ impl SubmitGuard<'_> {
     #[cold]
     pub fn abandon_run(&mut self) {
         self.lanes.batcher(self.lane).abandon_run();
+    }
+
+    /// Makes sure that an event follows the lane's earlier work, which has all been enqueued. One that
+    /// was recorded on demand would come behind this operation, and so wait for as long as that blocks.
+    #[inline(never)]
+    pub fn record_event_before(&mut self) -> Outcome {
+        self.lane.event_after(self.stamp.number - 1).map(drop)
+    }
+
+    /// Has the next operation record an event before it, unless this one is known to have finished by then.
+    pub fn expect_host_to_wait(&mut self) {
+        self.lane.is_awaited.store(true, Ordering::Relaxed);
     }
 
     /// Lets others wait for the operation, and records an event after it if any is likely to.

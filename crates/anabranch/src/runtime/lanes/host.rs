@@ -34,8 +34,11 @@ impl Lanes {
             let lane = self.lane(lane);
             let mut witness = lane.witness(number)?;
             if matches!(witness, Witness::Queue) {
-                lane.is_polled.store(true, Ordering::Relaxed);
-                if !lane.queue.wait_briefly(|| lane.enqueued() == number)? {
+                lane.is_awaited.store(true, Ordering::Relaxed);
+                // An operation that may block is on the queue before it counts as enqueued, but its
+                // thread has recorded an event by then.
+                let is_last = || lane.enqueued() == number && lane.recorded_event(number).is_none();
+                if !lane.queue.wait_briefly(is_last)? {
                     witness = lane.event_after(number)?.map_or(Witness::Known, Witness::Event);
                 }
             }

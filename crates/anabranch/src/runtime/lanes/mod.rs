@@ -5,8 +5,9 @@
 //! unless the lane's [`batch`] holds it. Whoever needs it before then demands it.
 //!
 //! To wait for an operation, a lane or the host needs an event that was recorded after it. While only
-//! one lane of a device has had work, events are recorded on demand. After that each operation leaves
-//! one, so that a consumer waits for its producer and not for what was queued behind it.
+//! one lane of a device has had work, events are recorded on demand, and before an operation that may
+//! block for good. After that each operation leaves one, so that a consumer waits for its producer and
+//! not for what was queued behind it.
 
 mod batch;
 mod events;
@@ -79,9 +80,9 @@ pub(crate) struct Lane {
     finished: AtomicU64,
     /// Asks the thread that is issuing here to record an event after its operation.
     event_wanted: AtomicBool,
-    /// Set when the host polls the queue itself. Whoever issues next first records an event, to which the
-    /// host can turn, so that its wait does not last through work that is issued after it began.
-    is_polled: AtomicBool,
+    /// Set when the host polls the queue itself, and after a download. Whoever issues next first records
+    /// an event, to which the host can turn, so that its wait does not last through later work.
+    is_awaited: AtomicBool,
     /// Set once the host has waited for an operation with others queued behind it. The host is then
     /// a consumer like any other, so operations on pinned memory leave events even on a lone lane.
     host_overlaps: AtomicBool,
@@ -265,7 +266,7 @@ impl Lanes {
                 enqueued: AtomicU64::new(0),
                 finished: AtomicU64::new(0),
                 event_wanted: AtomicBool::new(false),
-                is_polled: AtomicBool::new(false),
+                is_awaited: AtomicBool::new(false),
                 host_overlaps: AtomicBool::new(false),
                 waits: AtomicU64::new(0),
                 event_records: AtomicU64::new(0),
