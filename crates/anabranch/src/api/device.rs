@@ -116,7 +116,8 @@ impl Device {
     }
 
     /// Gives the device pool's idle cached memory back to the driver, and returns its size. Memory
-    /// with unfinished work stays; [`synchronize`](Self::synchronize) first to release all.
+    /// with unfinished work stays; [`synchronize`](Self::synchronize) first to release all. It also destroys
+    /// the device's automatic graphs.
     #[track_caller]
     pub fn trim(&self) -> Result<usize> {
         Call::run("trim", |_| self.core.trim(Space::Device))

@@ -42,11 +42,15 @@ impl Drop for ProgramsGate {
     }
 }
 
+fn may_program_stall_a_gpu() -> bool {
+    may_stall_a_gpu() && PROGRAMS_GATES.load(Ordering::Relaxed) > 0
+}
+
 /// Comes before a call that loads code. The driver then waits for all streams and blocks other threads'
 /// calls, so it would never return if a gate is to be opened after any of those.
 pub(super) fn wait_for_gates() -> Outcome {
     let start = Instant::now();
-    while may_stall_a_gpu() && PROGRAMS_GATES.load(Ordering::Relaxed) > 0 {
+    while may_program_stall_a_gpu() {
         if start.elapsed() > GATE_PATIENCE {
             return Err(unsupported(format!(
                 "this call loads code, for which a GPU waits for all its streams, but a Gate has been \
@@ -89,6 +93,11 @@ impl Backend {
             true => self.has_lowered_flag(),
             false => may_stall_a_gpu(),
         }
+    }
+
+    /// Whether a driver call that waits for all streams might return only once the program opens a gate.
+    pub fn may_wait_for_gate(&self) -> bool {
+        !self.capabilities().runs_on_host && may_program_stall_a_gpu()
     }
 
     /// `None` if the device [may be stalled](Self::may_be_stalled) already.

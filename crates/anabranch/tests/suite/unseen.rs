@@ -161,12 +161,14 @@ fn devices_may_open_multiply_and_close_beside_a_loop() -> Result<()> {
 }
 
 #[test]
-fn a_closed_gate_makes_neither_a_first_product_nor_closing_a_device_hang() -> Result<()> {
+fn a_closed_gate_hangs_no_first_product_trim_new_stream_or_closing_device() -> Result<()> {
     let (device, other) = (device(), device());
     let [s, stalled] = streams(&device);
     product(&other.streams().compute(), 8)?;
     s.synchronize()?;
+    drop(device.pinned::<u8>(8 << 20)?);
     let gate = stalled.stall()?;
+    device.trim().and(device.trim_pinned())?;
     if let Err(error) = product(&s, 200) {
         assert!(device.is_gpu() && error.to_string().contains("Gate"), "{error}");
     }

@@ -42,8 +42,8 @@ impl Stream {
     /// Holds back all later work on this stream until the gate is opened, so that a test can make a
     /// race certain. Nothing that waits only for the stream's earlier work is held back.
     ///
-    /// On a GPU, making a stream or trimming may wait for every stream, so do those first. A call that
-    /// must load code waits two seconds for the gate to open, and then fails. A GPU also has few hardware
+    /// On a GPU, a call that must load code waits two seconds for the gate to open, and then fails. Trimming
+    /// keeps what the driver could free only after waiting for all streams. A GPU also has few hardware
     /// queues (8, unless `CUDA_DEVICE_MAX_CONNECTIONS` says otherwise), and streams that share one stall
     /// together.
     #[track_caller]

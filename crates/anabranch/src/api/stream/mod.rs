@@ -38,7 +38,8 @@ impl Device {
     ///
     /// It reuses the queue of a dropped stream if it can. If 32 dropped streams still have work, its
     /// work comes after that of the oldest. Otherwise a GPU's driver makes a queue, and may wait for
-    /// the GPU to be idle first, so make streams before you [stall](Stream::stall) one.
+    /// the GPU to be idle first. While a stream is [stalled](Stream::stall), the new one takes the room of an
+    /// [automatic graph](Stream::set_auto_graphs) instead, as long as there is any.
     #[track_caller]
     pub fn new_stream(&self) -> Result<Stream> {
         Call::run("new_stream", |_| Ok(Stream { core: StreamCore::new(&self.core, false)? }))

@@ -184,6 +184,10 @@ impl Pool {
         heap: usize,
         wanted: usize,
     ) -> Outcome<usize> {
+        // Freeing a whole allocation waits for all streams.
+        if self.page.is_none() && self.lanes.backend.may_wait_for_gate() {
+            return Ok(0);
+        }
         let (mut released, mut outcome) = (0, Ok(()));
         for range in state.heaps[heap].take_idle(wanted, self.page) {
             released += range.len();
