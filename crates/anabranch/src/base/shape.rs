@@ -181,6 +181,10 @@ pub(crate) struct AttentionShape {
     pub key_heads: usize,
     pub dim: usize,
     pub causal: bool,
+    /// The most keys that a query sees, or 0 for no limit. With a limit the shape is causal.
+    pub window: usize,
+    /// Whether `queries` counts those of all sequences, which follow each other. It has their lengths then.
+    pub is_packed: bool,
     pub has_query_lens: bool,
     pub has_key_lens: bool,
     /// It is 0 unless the keys are in pages.
@@ -207,7 +211,8 @@ impl AttentionShape {
 
     /// The elements of the queries, or `usize::MAX` if that overflows.
     pub fn query_len(&self) -> usize {
-        [self.batch, self.queries, self.heads].into_iter().fold(self.dim, usize::saturating_mul)
+        let batch = if self.is_packed { 1 } else { self.batch };
+        [batch, self.queries, self.heads].into_iter().fold(self.dim, usize::saturating_mul)
     }
 
     /// Likewise for the keys.

@@ -45,9 +45,10 @@ int cuDeviceTotalMem_v2(size_t *bytes) { ENTER; *bytes = (size_t)GIB << 30; retu
 int cuMemGetInfo_v2(size_t *left, size_t *total) { ENTER_CONTEXT; *left = *total = (size_t)GIB << 30; return 0; }
 int cuDevicePrimaryCtxRetain(Context **context, int gpu) { ENTER; *context = &contexts[gpu]; return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
-    enum { MAJOR = 75, MINOR = 76 };
+    enum { MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
     ENTER;
-    *value = attribute == MAJOR ? capability(gpu) / 10 : attribute == MINOR ? capability(gpu) % 10 : 9;
+    *value = attribute == MAJOR ? capability(gpu) / 10 : attribute == MINOR ? capability(gpu) % 10
+        : attribute == SHARED_BYTES ? 99 << 10 : 9;
     return 0;
 }
 

@@ -129,30 +129,49 @@ fn the_pool_is_trimmed_when_the_driver_or_a_library_has_no_memory() {
 
 /// The stand-in aborts unless each stored tensor of the graph, and no other, is given an address.
 #[test]
-fn cudnn_takes_each_form_of_attention_and_is_kept_between_our_kernels_if_it_reads_lengths() {
+fn cudnn_takes_only_long_dense_attention_that_is_tuned() {
     with_driver(13000, &["-DCUDNN_VERSION=91900"], || {
         let s = device().streams().compute();
         let (pool, lens, table) = (s.alloc::<bf16>(256 * 64)?, s.alloc(1)?, s.alloc(16)?);
-        for form in 0..32 {
-            let [causal, has_lens, is_paged] = [1, 2, 4].map(|bit| form & bit != 0);
-            let queries = [1, 2, 100, 256][form / 8];
+        for form in 0..48 {
+            let [causal, has_lens, is_paged, is_tuned] = [1, 2, 4, 8].map(|bit| form & bit != 0);
+            let queries = [1, 200, 256][form / 16];
             let shape = Attention::new([1, queries, 64, 64], 256).key_heads(1).causal(causal);
+            let shape = if is_tuned { shape.tuning(anabranch::Tuning::Quick) } else { shape };
             let (q, mut out) = (s.alloc(queries * 64 * 64)?, s.alloc(queries * 64 * 64)?);
-            for _ in 0..2 {
-                let inputs = AttentionInputs::new(&q, &pool, &pool);
-                let inputs = if has_lens { inputs.key_lens(&lens) } else { inputs };
-                let inputs = if is_paged { inputs.pages(16, &table) } else { inputs };
+            let inputs = AttentionInputs::new(&q, &pool, &pool);
+            let inputs = if has_lens { inputs.key_lens(&lens) } else { inputs };
+            let inputs = if is_paged { inputs.pages(16, &table) } else { inputs };
+            calls();
+            s.attention(&shape, inputs, &mut out)?;
+            s.synchronize()?;
+            let (made, is_dense) = (calls(), !has_lens && !is_paged);
+            assert_eq!(
+                made.contains("cudnn"),
+                is_tuned && is_dense && queries > 1,
+                "{form}: {made}"
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_short_product_of_a_new_shape_is_one_launch_on_a_gpu_with_tensor_cores() {
+    with_driver(13000, &["-DGPUS=2", "-DCAPABILITIES=80,75"], || {
+        for (index, has_tensor_cores) in [(0, true), (1, false)] {
+            let device =
+                device_with(|config| config.device = anabranch::DeviceSelector::Cuda(index));
+            let s = device.streams().compute();
+            let (a, mut c) = (s.alloc::<anabranch::f16>(256 * 256)?, s.alloc(17 * 256)?);
+            for rows in 1..=17 {
                 s.synchronize()?;
                 calls();
-                s.attention(&shape, inputs, &mut out)?;
+                let product = Matmul::new(rows, 256, 256).transpose_b(true);
+                s.matmul(&product, &a, &a, &mut c)?;
+                let is_own = has_tensor_cores && rows <= 16;
+                assert!(rows == 1 || (calls() == "cuLaunchKernel") == is_own, "{rows} rows");
             }
-            s.synchronize()?;
-            let made = calls();
-            assert!(made.contains("cudnnBackendExecute"), "{form}: {made}");
-            assert_eq!(
-                made.matches("cuLaunchKernel").count(),
-                2 * usize::from(has_lens || is_paged)
-            );
         }
         Ok(())
     });

@@ -13,8 +13,8 @@ use crate::runtime::{Access, Mode};
 
 /// The shape and settings of `softmax(scale · q·kᵀ) · v`.
 ///
-/// Queries and results are `[batch, queries, heads, dim]`. Keys and values are
-/// `[batch, keys, key_heads, dim]`, unless they are in [pages](AttentionInputs::pages).
+/// Queries and results are `[batch, queries, heads, dim]`, unless they are [packed](Self::packed). Keys and
+/// values are `[batch, keys, key_heads, dim]`, unless they are in [pages](AttentionInputs::pages).
 ///
 /// ```
 /// use anabranch::{Attention, AttentionInputs, Device};
@@ -36,6 +36,8 @@ pub struct Attention {
     keys: usize,
     key_heads: usize,
     causal: bool,
+    window: Option<usize>,
+    packed: bool,
     scale: Option<f32>,
     pub(super) tuning: Option<Tuning>,
 }
@@ -53,7 +55,16 @@ impl Attention {
     /// For queries of `[batch, queries, heads, dim]`, where each sequence has room for so many `keys`.
     /// `dim` is from 1 to 512, and no size is over 2³¹ − 1.
     pub const fn new(sizes: [usize; 4], keys: usize) -> Self {
-        Self { sizes, keys, key_heads: sizes[2], causal: false, scale: None, tuning: None }
+        Self {
+            sizes,
+            keys,
+            key_heads: sizes[2],
+            causal: false,
+            window: None,
+            packed: false,
+            scale: None,
+            tuning: None,
+        }
     }
 
     /// Gives keys and values fewer heads, each of which serves a run of neighbouring query heads.
@@ -65,6 +76,20 @@ impl Attention {
     /// so the keys before the first query's are those of a cache.
     pub const fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Lets a query see only so many keys, of which its own is the last. This makes the attention
+    /// [causal](Self::causal). Pages that lie wholly before the first query's window are not in use.
+    pub const fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self }
+    }
+
+    /// Whether the sequences' queries follow each other with no padding, so that one call can mix prompts with
+    /// decoding. Queries and results are then `[queries, heads, dim]`, where `queries` is the room for all.
+    ///
+    /// This needs [`query_lens`](AttentionInputs::query_lens). Results past their sum are zeros.
+    pub const fn packed(self, packed: bool) -> Self {
+        Self { packed, ..self }
     }
 
     /// The factor of the scores, instead of `1 / √dim`. It must be positive and finite.
@@ -99,6 +124,12 @@ impl Attention {
         if key_heads == 0 || !heads.is_multiple_of(key_heads) {
             return refuse(format!("{key_heads} heads of keys cannot serve {heads} of queries"));
         }
+        if self.window == Some(0) {
+            return refuse("a window must have at least 1 key, not 0".into());
+        }
+        if self.packed && !inputs.query_lens {
+            return refuse("packed queries need their lengths; give `query_lens`".into());
+        }
         let scale = self.scale.unwrap_or((dim as f32).sqrt().recip());
         if !(scale > 0.0 && scale.is_finite()) {
             return refuse(format!("the scale must be positive and finite, not {scale}"));
@@ -122,7 +153,9 @@ impl Attention {
             heads,
             key_heads,
             dim,
-            causal,
+            causal: causal || self.window.is_some(),
+            window: self.window.filter(|&window| window < keys).unwrap_or(0),
+            is_packed: self.packed,
             has_query_lens: inputs.query_lens,
             has_key_lens: inputs.key_lens,
             page_len: page_len.unwrap_or(0),
@@ -194,9 +227,7 @@ impl<'a, T> AttentionInputs<'a, T> {
     }
 
     /// How many of its keys each sequence uses. A query that sees no key gives zeros.
-    ///
-    /// The rest of a sequence's room, or of its pages, must hold finite numbers, since a GPU may multiply
-    /// them by zero. So start a cache as zeros, and clear a page that may hold a NaN before it is reused.
+    /// The rest of its room has no effect, whatever that holds.
     pub fn key_lens(self, lens: &'a impl AsView<u32>) -> Self {
         Self { key_lens: Some(lens.as_view()), ..self }
     }
@@ -218,9 +249,8 @@ impl<T> fmt::Debug for AttentionInputs<'_, T> {
 impl Stream {
     /// Attention's forward pass, with scores and sums in `f32`.
     ///
-    /// A GPU uses cuDNN for 16-bit types, which rounds the softmax's weights to that type, and takes about a
-    /// second to compile each new shape. So keep the shape, vary the lengths in [`AttentionInputs`], and
-    /// [prepare](crate::Device::prepare) it ahead of its first use.
+    /// A GPU rounds the softmax's weights to a 16-bit type, and needs no plan for a new shape. A dense shape
+    /// that is [prepared](crate::Device::prepare) or tuned may go to cuDNN, which is faster on long prompts.
     #[track_caller]
     pub fn attention<T: Float>(
         &self,

@@ -323,11 +323,19 @@ mod tests {
     fn shipped_ptx_is_what_the_source_compiles_to() {
         let compiler = libraries::nvrtc(&crate::Config::from_env().unwrap().library_path).unwrap();
         assert_eq!(compiler.version, [12, 0]);
-        let options = ["--gpu-architecture=compute_52".into(), "--std=c++17".into()];
-        for name in ["builtin", "plain", "attention"] {
-            let read = |file: &str| std::fs::read_to_string(format!("{FOLDER}/{file}")).unwrap();
-            let shared = if name == "builtin" { String::new() } else { read("elements.cuh") };
-            let source = read("common.cuh") + &shared + &read(&format!("{name}.cu"));
+        let read = |file: &str| std::fs::read_to_string(format!("{FOLDER}/{file}")).unwrap();
+        let tiled = "elements.cuh tensor_cores.cuh sequences.cuh tiled.cu";
+        for (name, files, options) in [
+            ("builtin", "builtin.cu", "-arch=compute_52"),
+            ("plain", "elements.cuh finish.cuh plain.cu", "-arch=compute_52"),
+            ("attention", "elements.cuh sequences.cuh attention.cu", "-arch=compute_52"),
+            ("short", "elements.cuh tensor_cores.cuh finish.cuh short.cu", "-arch=compute_80"),
+            ("tiled_64", tiled, "-arch=compute_80 -DDIM=64"),
+            ("tiled_128", tiled, "-arch=compute_80 -DDIM=128"),
+            ("tiled_256", tiled, "-arch=compute_80 -DDIM=256"),
+        ] {
+            let source = read("common.cuh") + &String::from_iter(files.split(' ').map(read));
+            let options = Vec::from_iter(options.split(' ').chain(["--std=c++17"]).map(Into::into));
             let program =
                 Program { source: &source, headers: &[], options: &options, expression: None };
             let ptx = text(&compile(compiler, &program).unwrap().unwrap().ptx) + "\n";

@@ -1,6 +1,6 @@
 //! A linear CUDA graph whose nodes can be patched with new arguments for the same kernels.
 //!
-//! Launches, built-ins and copies are kernel nodes, which the driver patches in 0.3 µs. A library call is
+//! Our own kernels and the user's are kernel nodes, which the driver patches in 0.3 µs. A library call is
 //! recorded as a child graph, which runs as fast, but patching that takes another recording. A kernel that
 //! starts early follows another by a programmatic edge.
 
@@ -130,6 +130,9 @@ fn for_each_node(gpu: &Gpu, step: &Step, body: impl FnMut(Code, Content) -> Outc
             Operation::Library { ref plan, alpha, beta } => {
                 let arguments = PlanArguments::new(&plan.request().problem, at, alpha, beta);
                 let plan = plan.0.cuda()?;
+                if let Some(own) = plan.own() {
+                    return own.execute(&nodes, &plan.request().problem, &arguments);
+                }
                 let (child, identities) = gpu
                     .context()
                     .record_and_identify(Place::ForChain, |queue| {

@@ -15,7 +15,7 @@ use super::libraries::{self, Target};
 use super::module::Modules;
 use super::pages::Holdings;
 use super::peers::Peers;
-use super::plan::PlainKernels;
+use super::plan::{OwnKernels, PlainKernels};
 use super::primary::{Green, Primary};
 use super::sys::driver::*;
 use super::sys::{Handle, text};
@@ -97,6 +97,7 @@ pub(crate) struct Context {
     pub(super) modules: Modules,
     pub(super) builtins: OnceLock<Builtins<super::Function>>,
     pub(super) plain: PlainKernels,
+    pub(super) own: OwnKernels,
     pub(super) retired: Mutex<Vec<Kept>>,
     may_print: AtomicBool,
 }
@@ -141,6 +142,7 @@ impl Context {
             modules: Modules::new(),
             builtins: OnceLock::new(),
             plain: PlainKernels::default(),
+            own: OwnKernels::default(),
             retired: Mutex::default(),
             may_print: false.into(),
         };

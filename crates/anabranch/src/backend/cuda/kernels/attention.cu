@@ -1,59 +1,43 @@
-// The plain routine for attention, and the kernels that surround and verify cuDNN's.
-// They ship as attention.ptx, which scripts/check-cuda regenerates. `plan/attention/mod.rs` mirrors the struct.
-
-// The addresses of missing operands are zero.
-struct Attention {
-    u64 batch, queries, keys, heads, key_heads, dim, causal, page_len, pages, table_len;
-    const void *q, *k, *v;
-    Elements out;
-    u32 *query_lens, *key_lens, *table;
-    float scale, unused;
-
-    __device__ u64 rows() const { return batch * queries * heads; }
-};
+// The plain routine for attention, and the kernel that verifies cuDNN's.
+// They ship as attention.ptx, which scripts/check-cuda regenerates.
 
 // The elements of a head that each lane of a warp has.
 constexpr int PER_LANE = 16;
 
-// A sequence whose lengths or pages are out of range is not valid, and has no queries or keys.
-struct Sequence {
-    u64 index, queries, keys;
-    bool is_valid;
-
-    // All lanes of a warp must call this.
-    __device__ Sequence(const Attention& a, u64 index) : index(index) {
-        queries = a.query_lens ? a.query_lens[index] : a.queries, keys = a.key_lens ? a.key_lens[index] : a.keys;
-        is_valid = queries <= a.queries && keys <= a.keys;
-        for (u64 page = threadIdx.x % 32; is_valid && a.page_len && page * a.page_len < keys; page += 32)
-            is_valid = a.table[index * a.table_len + page] < a.pages;
-        is_valid = __all_sync(~0u, is_valid);
-        if (!is_valid) queries = keys = 0;
+// The sequence that has this place among all the queries. All lanes of a warp must call this.
+__device__ Sequence sequence_of(const Attention& a, u64 query) {
+    if (!a.is_packed) return Sequence(a, query / a.queries, 0);
+    const u32 lane = threadIdx.x % 32;
+    for (u64 first = 0, before = 0;; first += 32) {
+        const u64 len = first + lane < a.batch ? a.query_lens[first + lane] : a.queries;
+        u64 end = len;
+        for (u32 step = 1; step < 32; step *= 2) end += __shfl_up_sync(~0u, end, step) * (lane >= step);
+        end += before;
+        if (const u32 later = __ballot_sync(~0u, end > query)) {
+            const u32 owner = __ffs(later) - 1;
+            return Sequence(a, first + owner, __shfl_sync(~0u, end - len, owner));
+        }
+        before = __shfl_sync(~0u, end, 31);
     }
+}
 
-    __device__ u64 visible_keys(const Attention& a, u64 query) const {
-        return query >= queries ? 0 : a.causal ? max(keys + query + 1, queries) - queries : keys;
-    }
-
-    __device__ u64 token(const Attention& a, u64 key) const {
-        return a.page_len ? a.table[index * a.table_len + key / a.page_len] * a.page_len + key % a.page_len : index * a.keys + key;
-    }
-
-    // The result of a query that sees no key.
-    __device__ float blank() const { return is_valid ? 0 : F32::widen(0x7fc00000); }
-};
+__device__ u64 token_of(const Attention& a, u64 sequence, u64 key) {
+    return a.page_len ? a.table[sequence * a.table_len + key / a.page_len] * a.page_len + key % a.page_len : sequence * a.keys + key;
+}
 
 // A warp finds the results of one query and head. Each lane scores one of 32 keys, and then sums its own elements of their values.
 template <class T> __device__ void attend_as(const Attention& a, u64 row, float (&sums)[PER_LANE]) {
     typedef const typename T::Bits* Values;
     const u32 lane = threadIdx.x % 32;
-    const Sequence sequence(a, row / a.heads / a.queries);
-    const u64 count = sequence.visible_keys(a, row / a.heads % a.queries), head = row % a.heads / (a.heads / a.key_heads);
-    // The least finite number, so that a run of scores of minus infinity has weights of zero.
-    float most = F32::widen(0xff7fffff), total = 0;
+    const Sequence sequence = sequence_of(a, row / a.heads);
+    const bool is_valid = __all_sync(~0u, sequence.has_its_pages(a, lane, 32)) && sequence.is_valid;
+    const u32 query = row / a.heads - sequence.start;
+    const u64 end = is_valid ? sequence.end_key(a, query) : 0, head = row % a.heads / (a.heads / a.key_heads);
+    float most = least_score(), total = 0;
     for (float& sum : sums) sum = 0;
-    for (u64 first = 0; first < count; first += 32) {
+    for (u64 first = sequence.first_key(a, query); first < end; first += 32) {
         // The lanes past the end take the last key again.
-        u64 place = (sequence.token(a, min(first + lane, count - 1)) * a.key_heads + head) * a.dim;
+        u64 place = (token_of(a, sequence.index, min(first + lane, end - 1)) * a.key_heads + head) * a.dim;
         float score = 0;
         for (u32 i = 0; i < a.dim; i++) score += T::widen(Values(a.q)[row * a.dim + i]) * T::widen(Values(a.k)[place + i]);
         score *= a.scale;
@@ -63,7 +47,7 @@ template <class T> __device__ void attend_as(const Attention& a, u64 row, float 
         most = higher, total *= decay;
         for (float& sum : sums) sum *= decay;
 #pragma unroll 1
-        for (u32 key = 0; key < min(32ull, count - first); key++) {
+        for (u32 key = 0; key < min(32ull, end - first); key++) {
             float weight = __shfl_sync(~0u, own_weight, key);
             Values value = Values(a.v) + __shfl_sync(~0u, place, key);
             total += weight;
@@ -71,7 +55,7 @@ template <class T> __device__ void attend_as(const Attention& a, u64 row, float 
                 if (lane + 32 * i < a.dim) sums[i] += weight * T::widen(value[lane + 32 * i]);
         }
     }
-    for (float& sum : sums) sum = count ? sum / total : sequence.blank();
+    for (float& sum : sums) sum = end ? sum / total : is_valid ? 0 : not_a_number();
 }
 
 // Calls `visit` with the place and the value of each of this lane's results in a row.
@@ -84,35 +68,6 @@ template <class Visit> __device__ void attend_row(const Attention& a, u64 row, V
 
 KERNEL attend(Attention a) {
     EACH(thread, 32 * a.rows()) attend_row(a, thread / 32, [&](u64 place, float value) { a.out.set(place, value); });
-}
-
-// Makes lengths and a table that are safe to give to cuDNN: no length is zero, and each entry is a page that exists.
-KERNEL make_safe(Attention a, u32* query_lens, u32* key_lens, u32* table) {
-    EACH(thread, 32 * a.batch) {
-        const Sequence sequence(a, thread / 32);
-        if (thread % 32 == 0) query_lens[sequence.index] = max(sequence.queries, 1ull), key_lens[sequence.index] = max(sequence.keys, 1ull);
-        for (u64 page = thread % 32, start = sequence.index * a.table_len; page < a.table_len; page += 32)
-            table[start + page] = sequence.keys ? a.table[start + (page * a.page_len < sequence.keys ? page : 0)] : 0;
-    }
-}
-
-// Overwrites the results of the queries that see no key, whatever cuDNN has left there.
-KERNEL blank(Attention a) {
-    EACH(thread, 32 * a.batch * a.queries) {
-        const u64 token = thread / 32, len = a.heads * a.dim;
-        const Sequence sequence(a, token / a.queries);
-        if (sequence.visible_keys(a, token % a.queries) == 0)
-            for (u64 i = thread % 32; i < len; i += 32) a.out.set(token * len + i, sequence.blank());
-    }
-}
-
-// The lengths and pages of a probe. The first sequence fills most of its room.
-KERNEL make_up_sequences(Attention a, Noise noise) {
-    EACH(i, a.batch) {
-        if (a.query_lens) a.query_lens[i] = i ? noise.hash(2 * i) % (a.queries + 1) : a.queries - a.queries / 3;
-        if (a.key_lens) a.key_lens[i] = i ? noise.hash(2 * i + 1) % (a.keys + 1) : a.keys - a.keys / 5;
-    }
-    EACH(i, a.batch * a.table_len) a.table[i] = noise.hash(i) % a.pages;
 }
 
 KERNEL compare_attention(Attention a, Comparison c, u32* wrong) {

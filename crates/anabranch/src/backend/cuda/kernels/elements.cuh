@@ -1,5 +1,5 @@
 
-// What plain.cu and attention.cu share: arrays of any type, and the values and tolerances of a probe.
+// What the kernels of plans share: arrays of any type, and the values and tolerances of a probe.
 
 enum Kind { FLOAT, HALF, BFLOAT, E4M3, E5M2, INT8, INT32 };
 

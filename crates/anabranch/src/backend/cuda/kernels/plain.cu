@@ -2,18 +2,6 @@
 // They ship as plain.ptx, which scripts/check-cuda regenerates. `plan/plain.rs` mirrors the structs.
 
 enum Work { PRODUCT, CONVOLUTION, INPUT_GRADIENT, FILTER_GRADIENT };
-enum Activation { IDENTITY, RELU, GELU };
-
-// A batch of row-major matrices.
-struct Matrices {
-    u64 batch, rows, columns, leading, stride;
-
-    __device__ u64 count() const { return batch * rows * columns; }
-    __device__ u64 place(u64 index) const {
-        u64 line = index / columns;
-        return line / rows * stride + line % rows * leading + index % columns;
-    }
-};
 
 // Dimensions are in NCHW order whatever the layout. A matrix is an image with one channel.
 struct Tensor {
@@ -34,15 +22,6 @@ struct Sum {
     struct { u64 period, divisor, inverse; } taps[2];
     // How many threads share one sum, which is 1 or 32, and how many of them share one line.
     u64 lanes, line_lanes;
-};
-
-// What turns a sum into an element of the result. The addresses of missing operands are zero.
-struct Finish {
-    Matrices result;
-    u64 bias_by_row, activation;
-    Elements out;
-    u64 bias, residual, scales[2];
-    float alpha, beta;
 };
 
 // The input position that a tap of the filter reads for an output position. Within the padding it wraps around.
@@ -134,31 +113,15 @@ __device__ Total sum_for(const Sum& s, Elements a, Elements b, u64 index, u32 la
     return total;
 }
 
-// Multiplies a sum by the scales of its inputs, if they have any.
-__device__ float with_scales(const Finish& f, float sum) {
-    return f.scales[0] ? sum * (*(float*)f.scales[0] * *(float*)f.scales[1]) : sum;
-}
-
-// Adds the residual and the bias of element `index`, which lies at `place`.
-__device__ float with_addends(const Finish& f, float value, u64 index, u64 place) {
-    if (f.residual) value += Elements{f.residual, f.out.kind}.get(place);
-    if (f.bias) value += Elements{f.bias, f.out.kind}.get(f.bias_by_row ? index / f.result.columns % f.result.rows : index % f.result.columns);
-    return value;
-}
-
-__device__ float activate(const Finish& f, float v) {
-    if (f.activation == RELU) return v < 0 ? 0 : v;
-    if (f.activation == GELU) return v * (0.5f + 0.5f * tanhf(0.7978845608f * (v + 0.044715f * v * v * v)));
-    return v;
+__device__ u64 bias_place(const Finish& f, u64 index) {
+    return !f.bias ? 0 : f.bias_by_row ? index / f.result.columns % f.result.rows : index % f.result.columns;
 }
 
 // `total` has been multiplied by alpha.
 __device__ void store(const Finish& f, u64 index, Total total) {
     u64 place = f.result.place(index);
     if (f.out.kind == INT32) return f.out.set_bits(place, total.whole + (f.beta == 0 ? 0 : f.out.bits(place)));
-    float value = with_scales(f, total.real);
-    if (f.beta != 0) value += f.beta * f.out.get(place);
-    f.out.set(place, activate(f, with_addends(f, value, index, place)));
+    store_real(f, with_scales(f, total.real), place, bias_place(f, index));
 }
 
 KERNEL solve(Sum s, Finish f, Elements a, Elements b) {
@@ -194,7 +157,7 @@ KERNEL compare(Sum s, Finish f, Comparison c, Elements a, Elements b, u32* wrong
             if (f.out.bits(place) != total.whole + (f.beta == 0 ? 0 : c.old_result.whole_at(place))) *wrong = 1;
             continue;
         }
-        float value = with_addends(f, with_scales(f, f.alpha * total.real) + f.beta * c.old_result.at(place), index, place);
+        float value = with_addends(f, with_scales(f, f.alpha * total.real) + f.beta * c.old_result.at(place), place, bias_place(f, index));
         // The libraries use the instruction for tanh, which has 11 good bits.
         if (!c.accepts(f.out.get(place), activate(f, value), f.activation == GELU ? fabsf(value) / 2048 : 0)) *wrong = 1;
     }

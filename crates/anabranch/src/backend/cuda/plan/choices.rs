@@ -9,6 +9,7 @@ use crate::base::config::Tuning;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Choice {
     Plain,
+    Own { has_workspace: bool },
     Library(Place),
 }
 

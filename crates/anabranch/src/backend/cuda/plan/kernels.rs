@@ -23,7 +23,7 @@ pub(super) const MODULES: [Module; 2] = [
     },
     Module {
         ptx: concat!(include_str!("../kernels/attention.ptx"), "\0"),
-        kernels: &["attend", "make_safe", "blank", "make_up_sequences", "compare_attention"],
+        kernels: &["attend", "compare_attention"],
     },
 ];
 
@@ -39,9 +39,6 @@ pub(super) enum Kernel {
     Erase,
     ExpectOnes,
     Attend,
-    MakeSafe,
-    Blank,
-    MakeUpSequences,
     CompareAttention,
 }
 

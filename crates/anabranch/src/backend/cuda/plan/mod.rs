@@ -7,12 +7,14 @@ mod descriptor;
 mod engine;
 mod kernels;
 mod matmul;
+mod own;
 mod plain;
 mod planner;
 mod probe;
 mod refusal;
 mod sample;
 mod search;
+mod short;
 mod sources;
 mod stages;
 #[cfg(test)]
@@ -22,6 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(super) use kernels::Kernels as PlainKernels;
+pub(super) use own::Loaded as OwnKernels;
 pub(crate) use planner::Planner;
 
 use super::handles::Owned;
@@ -30,16 +33,25 @@ use crate::backend::Work;
 use crate::backend::flag::wait_for_gates;
 use crate::backend::library::{PlanArguments, PlanRequest};
 use crate::base::error::{ErrorKind, Outcome};
+use own::Own;
 use stages::Stages;
 
 pub(crate) struct Plan {
     request: PlanRequest,
-    /// `None` if the plain routine does all the work.
-    library: Option<(Stages, Routine)>,
+    method: Method,
     has_run: AtomicBool,
     /// Cleared if there is no green context, or the routine cannot be recorded in one.
     can_be_recorded: AtomicBool,
     context: Arc<Context>,
+}
+
+// A plan is always behind a pointer.
+#[allow(clippy::large_enum_variant)]
+enum Method {
+    /// The routine that takes any problem, slowly.
+    Plain,
+    Own(Own),
+    Library(Stages, Routine),
 }
 
 enum Routine {
@@ -57,14 +69,10 @@ impl Routine {
 }
 
 impl Plan {
-    fn new(
-        context: &Arc<Context>,
-        request: &PlanRequest,
-        library: Option<(Stages, Routine)>,
-    ) -> Self {
+    fn new(context: &Arc<Context>, request: &PlanRequest, method: Method) -> Self {
         Self {
             request: *request,
-            library,
+            method,
             has_run: AtomicBool::new(false),
             can_be_recorded: context.green.is_some().into(),
             context: context.clone(),
@@ -76,7 +84,15 @@ impl Plan {
     }
 
     pub fn joins_chains(&self) -> bool {
-        self.has_run.load(Ordering::Relaxed) && self.can_be_recorded()
+        self.has_run.load(Ordering::Relaxed) && (self.own().is_some() || self.can_be_recorded())
+    }
+
+    /// The routine of ours that does the work, whose kernels need no recording.
+    pub(super) fn own(&self) -> Option<&Own> {
+        match &self.method {
+            Method::Own(own) => Some(own),
+            _ => None,
+        }
     }
 
     fn can_be_recorded(&self) -> bool {
@@ -92,29 +108,27 @@ impl Plan {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        let copies = match &self.request.problem.work {
-            Work::Attention(shape) => attention::workspace_bytes(shape),
-            _ => 0,
-        };
-        let bytes = |(stages, routine): &(Stages, Routine)| {
-            stages.bytes + copies + routine.workspace_bytes()
-        };
-        self.library.as_ref().map_or(0, bytes)
+        match &self.method {
+            Method::Plain => 0,
+            Method::Own(own) => own.workspace_bytes(),
+            Method::Library(stages, routine) => stages.bytes + routine.workspace_bytes(),
+        }
     }
 
     /// # Safety
     /// The queue contract, for the extents and alignments in the problem and for the workspace.
     pub unsafe fn execute(&self, queue: &Queue, arguments: &PlanArguments) -> Outcome {
         let (_current, problem) = (self.context.enter()?, &self.request.problem);
-        if self.library.is_some() && !self.has_run.load(Ordering::Relaxed) {
+        if matches!(self.method, Method::Library(..)) && !self.has_run.load(Ordering::Relaxed) {
             // The library loads its kernels now.
             wait_for_gates()?;
         }
         // SAFETY: the caller's promise. The handles are this queue's, and locked.
         unsafe {
-            match &self.library {
-                None => plain::solve(queue, problem, arguments)?,
-                Some((stages, routine)) => {
+            match &self.method {
+                Method::Plain => plain::solve(queue, problem, arguments)?,
+                Method::Own(own) => own.execute(queue, problem, arguments)?,
+                Method::Library(stages, routine) => {
                     let mut handles = queue.handles.lock();
                     stages.execute(queue, problem, arguments, |inner| {
                         queue.at_home(|| match (routine, &problem.work) {
@@ -122,11 +136,12 @@ impl Plan {
                                 routine.execute(handles.cublas_lt(queue)?, queue, inner)
                             }
                             (Routine::Cudnn(routine), Work::Attention(shape)) => {
-                                let handle = handles.cudnn(queue)?;
-                                let library = |safe: &_| {
-                                    attention::graph::execute(routine, handle, shape, safe)
-                                };
-                                attention::around(queue, shape, problem, inner, library)
+                                attention::graph::execute(
+                                    routine,
+                                    handles.cudnn(queue)?,
+                                    shape,
+                                    inner,
+                                )
                             }
                             (Routine::Cudnn(routine), _) => {
                                 let tensors =
@@ -146,7 +161,9 @@ impl Plan {
 impl Drop for Plan {
     fn drop(&mut self) {
         // A cuDNN plan may own a module, whose kernels may still be queued.
-        if let Some((_, Routine::Cudnn(routine))) = self.library.take() {
+        if let Method::Library(_, Routine::Cudnn(routine)) =
+            std::mem::replace(&mut self.method, Method::Plain)
+        {
             self.context.retire(Box::new(routine));
         }
     }

@@ -26,8 +26,6 @@ const SHORT_SUM: usize = 256;
 /// sets of values, which give about so many results in all.
 const ENOUGH_RESULTS: usize = 1 << 14;
 const MOST_ROUNDS: usize = 16;
-/// A pool of keys may fill the GPU, so a sample has only its first pages, and its table names no others.
-const MOST_PAGES: usize = 64;
 
 // The kernels' structs of the same names say what the fields mean.
 
@@ -69,13 +67,6 @@ fn digits(kind: ElementKind) -> i32 {
     }
 }
 
-fn with_few_pages(mut problem: Problem) -> Problem {
-    if let Work::Attention(shape) = &mut problem.work {
-        shape.pages = shape.pages.min(MOST_PAGES);
-    }
-    problem
-}
-
 /// Each operand that has any elements, and its size with its offset and guards.
 fn rooms(problem: &Problem) -> impl Iterator<Item = (usize, usize)> {
     let sizes =
@@ -86,12 +77,12 @@ fn rooms(problem: &Problem) -> impl Iterator<Item = (usize, usize)> {
 
 impl Sample {
     pub fn bytes(problem: &Problem) -> usize {
-        256 + rooms(&with_few_pages(*problem)).map(|(_, room)| room).sum::<usize>()
+        256 + rooms(problem).map(|(_, room)| room).sum::<usize>()
     }
 
     /// Lays the operands out in the [`bytes`](Self::bytes) at `address`, which is a multiple of 256.
     pub fn new(problem: &Problem, address: usize) -> Self {
-        let problem = with_few_pages(*problem);
+        let problem = *problem;
         let value = |factor| match factor {
             Factor::Zero => 0.0,
             Factor::One => 1.0,
@@ -118,14 +109,10 @@ impl Sample {
     /// # Safety
     /// The queue contract, for all the sample's memory.
     pub unsafe fn prepare(&self, runner: &impl Runner) -> Outcome {
-        let Self { problem, arguments, .. } = self;
         // SAFETY: the caller's promise.
         unsafe {
-            runner.set_bytes(self.verdict, Self::bytes(problem), 0xff)?;
-            self.fill_inputs(runner)?;
-            let Work::Attention(shape) = &problem.work else { return Ok(()) };
-            let parameters = attention::Parameters::new(shape, problem, arguments);
-            parameters.make_up_sequences(runner, self.noise(QUERY_LENS))
+            runner.set_bytes(self.verdict, Self::bytes(&self.problem), 0xff)?;
+            self.fill_inputs(runner)
         }
     }
 

@@ -6,18 +6,19 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Plan;
 use super::choices::{Choice, Place};
+use super::own::Own;
 use super::probe::{Probe, Trial};
 use super::refusal::unless_refused;
 use super::sample::Sample;
 use super::sources::{Candidate, SOURCES, Source, is_trusted};
 use super::stages::{Route, could_round_early};
+use super::{Method, Plan};
 use crate::backend::cuda::{Context, Queue, libraries};
 use crate::backend::library::PlanRequest;
 use crate::backend::{Scratch, Work};
 use crate::base::config::Tuning;
-use crate::base::error::{Outcome, unsupported};
+use crate::base::error::{ErrorKind, Outcome, unsupported};
 
 /// The most memory for the operands of a probe that only verifies, and for one that also times.
 const VERIFYING_MEMORY: usize = 256 << 20;
@@ -74,6 +75,36 @@ impl<'a> Search<'a> {
 
     /// If memory is too short to try the candidates, this fails unless it `may_make_do` without them.
     pub fn run(&self, effort: Effort, may_make_do: bool) -> Outcome<Found> {
+        let Some(own) = self.own(self.request.workspace_limit == usize::MAX)? else {
+            return self.ask_libraries(effort, may_make_do);
+        };
+        // cuDNN compiles for a second, so it is tried only where the caller has asked for tuning.
+        let problem = &self.request.problem;
+        if effort != Effort::Fastest
+            || !matches!(problem.work, Work::Attention(_))
+            || !is_trusted(problem)
+        {
+            return Ok(own);
+        }
+        match self.ask_libraries(effort, may_make_do) {
+            Ok(found) if found.choice == Choice::Plain => Ok(own),
+            Err(cause) if matches!(*cause, ErrorKind::LibraryUnavailable { .. }) => Ok(own),
+            found => found,
+        }
+    }
+
+    /// Our routine for tensor cores, if one suits.
+    fn own(&self, has_workspace: bool) -> Outcome<Option<Found>> {
+        let context = &self.queue.context;
+        Ok(Own::new(context, &self.request.problem, has_workspace)?.map(|own| Found {
+            plan: Arc::new(Plan::new(context, self.request, Method::Own(own))),
+            choice: Choice::Own { has_workspace },
+            is_tuned: false,
+            is_deterministic: true,
+        }))
+    }
+
+    fn ask_libraries(&self, effort: Effort, may_make_do: bool) -> Outcome<Found> {
         let problem = &self.request.problem;
         self.queue.context.load_plain_kernels(&problem.work)?;
         if !is_trusted(problem) {
@@ -103,6 +134,9 @@ impl<'a> Search<'a> {
     pub fn shrink_to_fit(&self, mut found: Found) -> Outcome<Found> {
         let mut asked = *self.request;
         while let Some(room) = self.scratch.room_if_short_of(found.plan.workspace_bytes())? {
+            if let Some(own) = self.own(false)? {
+                return Ok(own);
+            }
             asked = asked.smaller(room);
             found = self.among_candidates(&asked, None)?;
         }
@@ -115,10 +149,13 @@ impl<'a> Search<'a> {
 
     /// The plan of an earlier search on this device, which needs no probe.
     pub fn rebuild(&self, choice: Choice) -> Outcome<Found> {
-        let Choice::Library(place) = choice else { return Ok(self.plain()) };
         let work = &self.request.problem.work;
         let lost = || unsupported(format!("the library no longer offers the plan for {work:?}"));
-        self.at(place)?.ok_or_else(lost)
+        match choice {
+            Choice::Plain => Ok(self.plain()),
+            Choice::Own { has_workspace } => self.own(has_workspace)?.ok_or_else(lost),
+            Choice::Library(place) => self.at(place)?.ok_or_else(lost),
+        }
     }
 
     /// The first candidate for `asked` that is right or, given a `key` to store it under, the fastest.
@@ -139,7 +176,7 @@ impl<'a> Search<'a> {
 
     fn plain(&self) -> Found {
         log::debug!("the plain routine takes {:?}", self.request);
-        let plan = Arc::new(Plan::new(&self.queue.context, self.request, None));
+        let plan = Arc::new(Plan::new(&self.queue.context, self.request, Method::Plain));
         Found { plan, choice: Choice::Plain, is_tuned: false, is_deterministic: true }
     }
 

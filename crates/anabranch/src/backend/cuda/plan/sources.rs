@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use super::stages::{FEWEST_TO_PROVE, Route, Stages};
-use super::{Plan, Routine, attention, conv, engine, matmul};
+use super::{Method, Plan, Routine, attention, conv, engine, matmul};
 use crate::backend::cuda::Queue;
 use crate::backend::cuda::sys::cudnn::{
     CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_B, CUDNN_HEUR_MODE_FALLBACK,
 };
-use crate::backend::library::{BIAS, KEY_LENS, PAGE_TABLE, PlanRequest, QUERY_LENS};
+use crate::backend::library::{BIAS, PlanRequest};
 use crate::backend::{Problem, Work};
 use crate::base::config::Tuning;
 use crate::base::error::Outcome;
@@ -124,7 +124,7 @@ impl Source {
             return Ok(Vec::new());
         }
         let mut least = [if is_cublas && kind.size() > 1 { 1 } else { VECTOR }; _];
-        (least[BIAS], least[QUERY_LENS], least[KEY_LENS], least[PAGE_TABLE]) = (VECTOR, 1, 1, 1);
+        least[BIAS] = VECTOR;
         let stages = Stages::new(&request.problem, self.route, least);
         let Some(stages) = stages.filter(|stages| stages.bytes <= request.workspace_limit) else {
             return Ok(Vec::new());
@@ -200,7 +200,7 @@ impl Candidate {
             }
         };
         let is_modest = routine.workspace_bytes() <= WORKSPACE.max(2 * self.stages.inner.bytes());
-        let plan = Plan::new(&queue.context, request, Some((self.stages, routine)));
+        let plan = Plan::new(&queue.context, request, Method::Library(self.stages, routine));
         Ok(is_modest.then_some(plan))
     }
 }

@@ -7,9 +7,9 @@ use anabranch_ptx::{Launch, Module, Operand, Role};
 use fastrand::Rng;
 
 use super::kernels::{Kernel, MODULES, Runner};
+use super::plain;
 use super::sample::{GUARD, Sample};
 use super::stages::{Route, Stages};
-use super::{attention, plain};
 use crate::backend::library::{B, Factor, KEY_LENS, OUT, PAGE_TABLE, PlanArguments, QUERY_LENS};
 use crate::backend::{Problem, Work, cpu};
 use crate::base::error::Outcome;
@@ -204,15 +204,18 @@ fn each_route_of_each_type_agrees_with_the_cpu_and_a_probe_sees_a_mistake() {
 
 fn attention_shape(rng: &mut Rng) -> AttentionShape {
     let (key_heads, page_len) = (rng.usize(1..3), [0, 0, 1, 5, 16][rng.usize(..5)]);
+    let (is_packed, window) = (rng.bool(), [0, 0, 1, 40][rng.usize(..4)]);
     AttentionShape {
+        is_packed,
+        window,
         batch: rng.usize(1..4),
-        queries: rng.usize(1..6),
+        queries: rng.usize(if is_packed { 3..12 } else { 1..6 }),
         keys: rng.usize(6..70),
         heads: key_heads * rng.usize(1..3),
         key_heads,
         dim: [1, 8, 33, 64][rng.usize(..4)],
-        causal: rng.bool(),
-        has_query_lens: rng.bool(),
+        causal: window > 0 || rng.bool(),
+        has_query_lens: is_packed || rng.bool(),
         has_key_lens: rng.bool(),
         page_len,
         pages: if page_len > 0 { rng.usize(2..20) } else { 0 },
@@ -223,21 +226,18 @@ fn attending(shape: AttentionShape, kind: ElementKind) -> Problem {
     Problem { alpha: Factor::Other, ..Problem::new(Work::Attention(shape), kind) }
 }
 
-/// Stands in for cuDNN, which needs lengths from 1 up and a table with no bad entry.
-fn like_cudnn(shape: AttentionShape, kind: ElementKind, safe: &PlanArguments) -> Outcome {
-    let is_indirect = shape.is_indirect();
-    let rules = [
-        (QUERY_LENS, 1, 1..shape.queries + 1),
-        (KEY_LENS, 1, 1..shape.keys + 1),
-        (PAGE_TABLE, shape.table_len(), 0..shape.pages),
-    ];
-    for (operand, each, allowed) in rules.into_iter().filter(|_| is_indirect) {
-        // SAFETY: these are the copies in the workspace.
-        let values = unsafe { slice::<u32>(safe.at[operand], shape.batch * each) };
-        assert!(values.iter().all(|&value| allowed.contains(&(value as usize))), "{values:?}");
+/// Gives the sample lengths that fit, and pages that exist.
+fn make_up_sequences(shape: &AttentionShape, arguments: &PlanArguments, rng: &mut Rng) {
+    let most_queries = if shape.is_packed { shape.queries / shape.batch } else { shape.queries };
+    for (operand, len, values) in [
+        (QUERY_LENS, shape.batch * usize::from(shape.has_query_lens), 1..most_queries + 1),
+        (KEY_LENS, shape.batch * usize::from(shape.has_key_lens), 1..shape.keys + 1),
+        (PAGE_TABLE, shape.batch * shape.table_len(), 0..shape.pages),
+    ] {
+        // SAFETY: the operand is the sample's, and has this length.
+        unsafe { slice_mut(arguments.at[operand], len) }
+            .fill_with(|| rng.usize(values.clone()) as u32);
     }
-    let shape = AttentionShape { has_query_lens: is_indirect, has_key_lens: is_indirect, ..shape };
-    on_cpu(&attending(shape, kind), safe)
 }
 
 #[test]
@@ -247,6 +247,7 @@ fn attention_agrees_with_the_cpu_and_a_probe_sees_a_wrong_key() {
         let shape = attention_shape(&mut rng);
         let problem = &attending(shape, kind);
         let machine = Machine::new(problem);
+        make_up_sequences(&shape, &machine.arguments(), &mut rng);
         // SAFETY: the operands and the workspace are the machine's.
         unsafe {
             assert!(machine.passes(|arguments| on_cpu(problem, arguments)), "{shape:?}");
@@ -254,10 +255,6 @@ fn attention_agrees_with_the_cpu_and_a_probe_sees_a_wrong_key() {
                 machine.passes(|arguments| plain::solve(&machine, problem, arguments)),
                 "{shape:?}"
             );
-            let library = |safe: &_| like_cudnn(shape, kind, safe);
-            assert!(machine.passes(|arguments| attention::around(
-                &machine, &shape, problem, arguments, library
-            )));
         }
         assert!(!machine.passes(|arguments| {
             let mut swapped = *arguments;
@@ -277,6 +274,8 @@ fn a_sequence_that_is_out_of_range_is_nan_on_each_route_and_spares_the_others() 
         key_heads: 1,
         dim: 8,
         causal: true,
+        window: 0,
+        is_packed: false,
         has_query_lens: true,
         has_key_lens: true,
         page_len: 4,
@@ -301,13 +300,11 @@ fn a_sequence_that_is_out_of_range_is_nan_on_each_route_and_spares_the_others() 
             1,
             9u32,
         ]);
-        let library = |safe: &_| like_cudnn(shape, F32, safe);
-        for route in 0..3 {
+        for route in 0..2 {
             slice_mut(arguments.at[OUT], 80).fill(0f32);
             match route {
                 0 => on_cpu(problem, arguments),
-                1 => plain::solve(&machine, problem, arguments),
-                _ => attention::around(&machine, &shape, problem, arguments, library),
+                _ => plain::solve(&machine, problem, arguments),
             }
             .unwrap();
             let out = slice::<f32>(arguments.at[OUT], 80);

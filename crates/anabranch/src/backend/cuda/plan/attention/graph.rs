@@ -1,4 +1,4 @@
-//! Attention as a graph of cuDNN's elementary operations.
+//! Dense attention as a graph of cuDNN's elementary operations.
 //!
 //! cuDNN has a fused engine for this very pattern, down to the types of the masks and a logarithm that nothing
 //! uses. Its one operation for all of attention takes a causal mask only from 9.21.
@@ -14,15 +14,14 @@ use crate::backend::cuda::plan::descriptor::Value::{Boolean, Descriptors, Enumer
 use crate::backend::cuda::plan::descriptor::{Descriptor, Value};
 use crate::backend::cuda::plan::engine::{Routine, data_type};
 use crate::backend::cuda::sys::cudnn::*;
-use crate::backend::library::{A, B, KEY_LENS, OUT, PAGE_TABLE, PlanArguments, QUERY_LENS, VALUES};
+use crate::backend::library::{A, B, KEY_LENS, OUT, PlanArguments, QUERY_LENS, VALUES};
 use crate::base::error::Outcome;
 use crate::base::shape::AttentionShape;
 
 // An operand's tensor has the number of its place. These are the numbers of the others.
 const SCALE: usize = 11;
-const PADDING_FILL: usize = 12;
-const CAUSAL_FILL: usize = 13;
-const FIRST_TEMPORARY: usize = 14;
+const CAUSAL_FILL: usize = 12;
+const FIRST_TEMPORARY: usize = 13;
 
 const FLOAT: c_int = CUDNN_DATA_FLOAT;
 const INTEGER: c_int = CUDNN_DATA_INT32;
@@ -38,9 +37,9 @@ fn is_masked(shape: &AttentionShape) -> bool {
     shape.causal && shape.queries > 1
 }
 
-/// Whether the graph has tensors for the lengths. Without arrays they are scalars, which shift the mask.
+/// Whether the graph has scalars for the lengths, which shift the mask.
 fn has_lens(shape: &AttentionShape) -> bool {
-    shape.is_indirect() || (is_masked(shape) && shape.queries != shape.keys)
+    is_masked(shape) && shape.queries != shape.keys
 }
 
 /// # Safety
@@ -53,16 +52,11 @@ pub(in crate::backend::cuda::plan) unsafe fn execute(
 ) -> Outcome {
     let (fill, lens) = (f32::NEG_INFINITY, [shape.queries as i32, shape.keys as i32]);
     let [scale, fill] = [&alpha, &fill].map(|value| from_ref(value).expose_provenance());
-    let [query_lens, key_lens] = match shape.is_indirect() {
-        true => [at[QUERY_LENS], at[KEY_LENS]],
-        false => lens.each_ref().map(|len| from_ref(len).expose_provenance()),
-    };
+    let [query_lens, key_lens] = lens.each_ref().map(|len| from_ref(len).expose_provenance());
     let others = [
         Some((SCALE, scale)),
         has_lens(shape).then_some((QUERY_LENS, query_lens)),
         has_lens(shape).then_some((KEY_LENS, key_lens)),
-        shape.is_paged().then_some((PAGE_TABLE, at[PAGE_TABLE])),
-        shape.is_indirect().then_some((PADDING_FILL, fill)),
         is_masked(shape).then_some((CAUSAL_FILL, fill)),
     ];
     let tensors = [A, B, VALUES, OUT].map(|operand| (operand, at[operand]));
@@ -100,82 +94,29 @@ impl Builder<'_> {
             ([batch, heads, queries, dim], [queries * heads * dim, dim, heads * dim, 1]);
         let (q, out) =
             (self.tensor(A, self.kind, sizes, steps)?, self.tensor(OUT, self.kind, sizes, steps)?);
-        let lens = |number| match self.shape.is_indirect() {
-            true => self.tensor(number, INTEGER, [batch, 1, 1, 1], [1; 4]),
-            false => self.scalar(number, INTEGER),
-        };
-        let (query_lens, key_lens) = (lens(QUERY_LENS)?, lens(KEY_LENS)?);
-        let [k, v] = self.keys_and_values(&key_lens)?;
-        let is_indirect = self.shape.is_indirect();
-        let limits = |second| {
-            let first = CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC;
-            is_indirect.then_some([(first, &query_lens), (second, &key_lens)])
-        };
+        let (query_lens, key_lens) =
+            (self.scalar(QUERY_LENS, INTEGER)?, self.scalar(KEY_LENS, INTEGER)?);
+        let [k, v] = self.keys_and_values()?;
 
         let products = self.temporary(FLOAT, self.scores())?;
-        self.product(
-            [&q, &k, &products],
-            limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC),
-        )?;
+        self.product([&q, &k, &products])?;
         let scale = self.scalar(SCALE, FLOAT)?;
         let mut scores = self.each(CUDNN_POINTWISE_MUL, [FLOAT; 2], &[&products, &scale])?;
-        if is_indirect {
-            scores = self.mask_padding(&scores, &query_lens, &key_lens)?;
-        }
         if is_masked(self.shape) {
             scores = self.mask_later_keys(&scores, &query_lens, &key_lens)?;
         }
         let weights = self.softmax(&scores)?;
-        self.product([&weights, &v, &out], limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC))
+        self.product([&weights, &v, &out])
     }
 
     /// The keys are transposed.
-    fn keys_and_values(&mut self, key_lens: &Tensor) -> Outcome<[Tensor; 2]> {
-        let &AttentionShape { batch, keys, key_heads, dim, page_len, pages, .. } = self.shape;
+    fn keys_and_values(&self) -> Outcome<[Tensor; 2]> {
+        let &AttentionShape { batch, keys, key_heads, dim, .. } = self.shape;
         let transposed = |[a, b, c, d]: [usize; 4]| [a, b, d, c];
-        let stored = |runs, len| {
-            ([runs, key_heads, len, dim], [len * key_heads * dim, dim, key_heads * dim, 1])
-        };
-        if !self.shape.is_paged() {
-            let (sizes, steps) = stored(batch, keys);
-            let k = self.tensor(B, self.kind, transposed(sizes), transposed(steps))?;
-            return Ok([k, self.tensor(VALUES, self.kind, sizes, steps)?]);
-        }
-        let entries = self.shape.table_len();
-        let table =
-            self.tensor(PAGE_TABLE, INTEGER, [batch, 1, entries, 1], [entries, entries, 1, 1])?;
-        let mut load = |operand: usize| {
-            let (sizes, steps) = stored(pages, page_len);
-            let pool = self.tensor(operand, self.kind, sizes, steps)?;
-            let sizes = [batch, key_heads, keys, dim];
-            let layout = [sizes, dense(sizes)];
-            let [sizes, steps] = if operand == B { layout.map(transposed) } else { layout };
-            let loaded = self.strided_temporary(self.kind, sizes, steps)?;
-            let ends = [
-                (CUDNN_ATTR_OPERATION_PAGED_CACHE_LOAD_CONTAINER_DESC, &pool),
-                (CUDNN_ATTR_OPERATION_PAGED_CACHE_LOAD_PAGE_TABLE_DESC, &table),
-                (CUDNN_ATTR_OPERATION_PAGED_CACHE_LOAD_SEQUENCE_DESC, key_lens),
-                (CUDNN_ATTR_OPERATION_PAGED_CACHE_LOAD_YDESC, &loaded),
-            ];
-            self.add(CUDNN_BACKEND_OPERATION_PAGED_CACHE_LOAD_DESCRIPTOR, &ends)
-                .map(|()| loaded.clone())
-        };
-        Ok([load(B)?, load(VALUES)?])
-    }
-
-    fn mask_padding(
-        &mut self,
-        scores: &Tensor,
-        query_lens: &Tensor,
-        key_lens: &Tensor,
-    ) -> Outcome<Tensor> {
-        let [row, column] = self.indices(scores, INTEGER)?;
-        let has_query = self.each(CUDNN_POINTWISE_CMP_LT, [BOOLEAN; 2], &[&row, query_lens])?;
-        let has_key = self.each(CUDNN_POINTWISE_CMP_LT, [BOOLEAN; 2], &[&column, key_lens])?;
-        let is_kept =
-            self.each(CUDNN_POINTWISE_LOGICAL_AND, [BOOLEAN; 2], &[&has_query, &has_key])?;
-        let fill = self.scalar(PADDING_FILL, FLOAT)?;
-        self.each(CUDNN_POINTWISE_BINARY_SELECT, [FLOAT; 2], &[scores, &fill, &is_kept])
+        let sizes = [batch, key_heads, keys, dim];
+        let steps = [keys * key_heads * dim, dim, key_heads * dim, 1];
+        let k = self.tensor(B, self.kind, transposed(sizes), transposed(steps))?;
+        Ok([k, self.tensor(VALUES, self.kind, sizes, steps)?])
     }
 
     fn mask_later_keys(
@@ -223,20 +164,15 @@ impl Builder<'_> {
         [self.shape.batch, self.shape.heads, self.shape.queries, 1]
     }
 
-    fn product(
-        &mut self,
-        [a, b, c]: [&Tensor; 3],
-        limits: Option<[(c_int, &Tensor); 2]>,
-    ) -> Outcome {
+    fn product(&mut self, [a, b, c]: [&Tensor; 3]) -> Outcome {
         let arithmetic = (CUDNN_ATTR_MATMUL_COMP_TYPE, Enumerated(CUDNN_TYPE_DATA_TYPE, FLOAT));
         let settings = Descriptor::new(self.cudnn, CUDNN_BACKEND_MATMUL_DESCRIPTOR, &[arithmetic])?;
-        let mut ends = vec![
+        let ends = [
             (CUDNN_ATTR_OPERATION_MATMUL_ADESC, a),
             (CUDNN_ATTR_OPERATION_MATMUL_BDESC, b),
             (CUDNN_ATTR_OPERATION_MATMUL_CDESC, c),
             (CUDNN_ATTR_OPERATION_MATMUL_DESC, &settings),
         ];
-        ends.extend(limits.into_iter().flatten());
         self.add(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, &ends)
     }
 
@@ -299,20 +235,11 @@ impl Builder<'_> {
     }
 
     fn temporary(&mut self, kind: c_int, sizes: [usize; 4]) -> Outcome<Tensor> {
-        self.strided_temporary(kind, sizes, dense(sizes))
-    }
-
-    fn strided_temporary(
-        &mut self,
-        kind: c_int,
-        sizes: [usize; 4],
-        steps: [usize; 4],
-    ) -> Outcome<Tensor> {
         self.next += 1;
         self.describe(
             self.next - 1,
             kind,
-            [sizes, steps],
+            [sizes, dense(sizes)],
             (CUDNN_ATTR_TENSOR_IS_VIRTUAL, Boolean(true)),
         )
     }

@@ -1,0 +1,94 @@
+//! Our routines for tensor cores. They need no search and no probe, so a new shape costs next to nothing.
+
+use std::sync::OnceLock;
+
+use super::attention::tiled::Tiles;
+use super::short;
+use crate::backend::cuda::{Context, Function, Launcher};
+use crate::backend::library::PlanArguments;
+use crate::backend::{Problem, Work};
+use crate::base::error::Outcome;
+use crate::base::shape::ElementKind;
+
+/// Shipped PTX for `bf16`, and its two kernels. The driver compiles each only when it is needed.
+const MODULES: [(&str, [&str; 2]); 4] = [
+    (include_str!("../kernels/short.ptx"), ["multiply_8_rows", "multiply_16_rows"]),
+    (include_str!("../kernels/tiled_64.ptx"), ["attend_in_tiles", "join_parts"]),
+    (include_str!("../kernels/tiled_128.ptx"), ["attend_in_tiles", "join_parts"]),
+    (include_str!("../kernels/tiled_256.ptx"), ["attend_in_tiles", "join_parts"]),
+];
+
+/// The kernels of each module, for `bf16` and for `f16`.
+pub(in crate::backend::cuda) type Loaded = [[OnceLock<[Function; 2]>; 2]; MODULES.len()];
+
+pub(crate) struct Own {
+    kernels: [Function; 2],
+    /// `None` for a short product.
+    tiles: Option<Tiles>,
+}
+
+impl Own {
+    /// `None` if no such routine suits the problem or the GPU. Loading one may wait for all streams.
+    pub(super) fn new(
+        context: &Context,
+        problem: &Problem,
+        has_workspace: bool,
+    ) -> Outcome<Option<Self>> {
+        let is_narrow = match problem.kind {
+            ElementKind::Bf16 => !context.without.bf16,
+            kind => kind == ElementKind::F16,
+        };
+        let tiles = match &problem.work {
+            _ if !is_narrow || context.properties.capability < (8, 0) => return Ok(None),
+            Work::Matmul(shape) if short::suits(shape, problem) => None,
+            Work::Attention(shape) => {
+                match Tiles::new(&context.properties, shape, problem, has_workspace) {
+                    None => return Ok(None),
+                    tiles => tiles,
+                }
+            }
+            _ => return Ok(None),
+        };
+        let module = tiles.as_ref().map_or(0, |tiles| 1 + tiles.size_class);
+        Ok(Some(Self { kernels: context.own_kernels(module, problem.kind)?.clone(), tiles }))
+    }
+
+    pub(super) fn workspace_bytes(&self) -> usize {
+        self.tiles.as_ref().map_or(0, |tiles| tiles.workspace_bytes)
+    }
+
+    /// # Safety
+    /// The queue contract, and `problem` is the one that the routine was made for.
+    pub(in crate::backend::cuda) unsafe fn execute(
+        &self,
+        launcher: &impl Launcher<Function = Function>,
+        problem: &Problem,
+        arguments: &PlanArguments,
+    ) -> Outcome {
+        // SAFETY: the caller's promise, and these are the routine's kernels.
+        unsafe {
+            match (&problem.work, &self.tiles) {
+                (Work::Attention(shape), Some(tiles)) => {
+                    tiles.attend(launcher, &self.kernels, shape, problem, arguments)
+                }
+                _ => short::multiply(launcher, &self.kernels, problem, arguments),
+            }
+        }
+    }
+}
+
+impl Context {
+    fn own_kernels(&self, module: usize, kind: ElementKind) -> Outcome<&[Function; 2]> {
+        let is_f16 = kind == ElementKind::F16;
+        let slot = &self.own[module][usize::from(is_f16)];
+        if let Some(kernels) = slot.get() {
+            return Ok(kernels);
+        }
+        let (ptx, [first, second]) = MODULES[module];
+        let text = ptx.replace("bf16", if is_f16 { "f16" } else { "bf16" }) + "\0";
+        // SAFETY: the image is terminated text.
+        let module = unsafe { self.module("tensor cores", text.as_bytes())? };
+        let kernels = [self.function(&module, first)?, self.function(&module, second)?];
+        Ok(slot.get_or_init(|| kernels))
+    }
+}
