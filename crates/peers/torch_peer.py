@@ -304,8 +304,82 @@ def attention() -> Sampler:
     return fastest([by(SDPBackend.FLASH_ATTENTION), by(SDPBackend.CUDNN_ATTENTION)])
 
 
+def noise(*sizes: int) -> Tensor:
+    return (torch.rand(sizes, device=DEVICE) * 6 - 3).bfloat16()
+
+
+def in_a_graph(step: Step) -> Sampler:
+    """The time of `step`, of which a graph holds ten."""
+    warm_up(step)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(10):
+            step()
+
+    def replay(_operands: Step = step) -> None:
+        graph.replay()
+
+    sample = timed(replay, 20)
+    return lambda: sample() / 10
+
+
+def attended(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return ((q.float() @ k.float().T / 128**0.5).softmax(-1) @ v.float()).cpu()
+
+
+def decode_attention(batch: int, keys: int) -> Sampler:
+    q, k, v = noise(batch, 32, 1, 128), noise(batch, 8, keys, 128), noise(batch, 8, keys, 128)
+
+    def by(backend: SDPBackend) -> Sampler:
+        @sdpa_kernel(backend)
+        def step() -> Tensor:
+            return functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+        require(close(step()[0, 0, 0], attended(q[0, 0, 0], k[0, 0], v[0, 0])), "attention")
+        return in_a_graph(step)
+
+    return fastest([by(SDPBackend.FLASH_ATTENTION), by(SDPBackend.CUDNN_ATTENTION)])
+
+
+def ragged_attention() -> Sampler:
+    prompts = [100, 400, 700]
+    lens = ([1] * 120 + prompts, [50 + index * 7919 % 1651 for index in range(120)] + prompts)
+    starts = [torch.tensor([0, *each], device=DEVICE).cumsum(0).int() for each in lens]
+    q, k, v = noise(sum(lens[0]), 32, 128), noise(sum(lens[1]), 8, 128), noise(sum(lens[1]), 8, 128)
+
+    def step() -> Tensor:
+        kernel = torch.ops.aten._flash_attention_forward
+        result: Tensor = kernel(q, k, v, *starts, *map(max, lens), 0.0, True, False)[0]
+        return result
+
+    require(close(step()[0, 0], attended(q[0, 0], k[:50, 0], v[:50, 0])), "ragged attention")
+    return in_a_graph(step)
+
+
+def short_products() -> Sampler:
+    layer = [(3072, 2048, False), (2048, 2048, True), (16384, 2048, False), (2048, 8192, True)]
+    weights = [noise(n, k) / 12 for n, k, _ in layer]
+    calls = [
+        (noise(rows, k) / 12, matrix.T, noise(rows, n) / 12 if has_residual else None)
+        for rows in (1, 4, 16)
+        for (n, k, has_residual), matrix in zip(layer, weights, strict=True)
+    ]
+
+    def step() -> list[Tensor]:
+        # Adding in place spares PyTorch a copy of the residual.
+        return [x @ w if residual is None else residual.addmm_(x, w) for x, w, residual in calls]
+
+    x, w, _ = calls[0]
+    require(close(step()[0], (x.float() @ w.float()).cpu()), "product")
+    return in_a_graph(step)
+
+
 def prepare(row: str) -> Sampler:
-    for make in (decode_1b, decode_135m, load_weights, matmul_fp8, attention):
+    if row.startswith("decode_attention_"):
+        batch = int(row.removeprefix("decode_attention_"))
+        return decode_attention(batch, {1: 32768, 8: 4096, 256: 1024}[batch])
+    served = (decode_1b, decode_135m, load_weights, matmul_fp8, attention)
+    for make in (*served, ragged_attention, short_products):
         if row == make.__name__:
             return make()
     if row == "train_step":

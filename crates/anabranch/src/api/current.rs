@@ -17,7 +17,7 @@ use std::cell::RefCell;
 
 use crate::api::device::Device;
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result, system};
+use crate::base::error::{Call, Result, invalid, system};
 
 thread_local! {
     static CURRENT: RefCell<Option<Stream>> = const { RefCell::new(None) };
@@ -45,9 +45,16 @@ pub fn stream() -> Result<Stream> {
 }
 
 /// Makes `stream` and its device current on this thread, which keeps them open until it ends.
+///
+/// A thread of a `rayon` pool refuses a capturing stream, since it runs other jobs while it waits.
 #[track_caller]
 pub fn set_stream(stream: &Stream) -> Result<()> {
     Call::run("current::set_stream", |_| {
+        if stream.core.is_capturing() && rayon::current_thread_index().is_some() {
+            let reason = "it is capturing, and the other jobs of this thread's pool would be recorded \
+                          too; pass the stream to the code, or capture on a thread of your own";
+            return Err(invalid("stream", reason));
+        }
         let previous = CURRENT.try_with(|current| current.replace(Some(stream.clone())));
         previous.map(drop).map_err(|error| system("set the stream of an exiting thread", error))
     })

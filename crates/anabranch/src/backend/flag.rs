@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
 
 use super::Backend;
-use crate::base::error::{Outcome, unsupported};
 use crate::base::fork::Process;
 use crate::base::sync::{MutexGuard, poll_until};
 
@@ -13,9 +11,6 @@ use crate::base::sync::{MutexGuard, poll_until};
 static LOWERED_FOR_GPUS: AtomicUsize = AtomicUsize::new(0);
 /// How many [`Unstalled`] there are. A thread adds to one of these counts and then reads the other.
 static UNSTALLED: AtomicUsize = AtomicUsize::new(0);
-/// How many [`ProgramsGate`]s there are.
-static PROGRAMS_GATES: AtomicUsize = AtomicUsize::new(0);
-const GATE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// While this lives no flag holds a GPU back, so a driver call that waits for all streams will return.
 pub(crate) struct Unstalled(bool);
@@ -26,40 +21,11 @@ pub(super) fn may_stall_a_gpu() -> bool {
     LOWERED_FOR_GPUS.load(Ordering::SeqCst) > 0
 }
 
-/// Counts as a gate that only the program can open, until it is dropped.
-pub(crate) struct ProgramsGate(());
-
-impl ProgramsGate {
-    pub fn new() -> Self {
-        PROGRAMS_GATES.fetch_add(1, Ordering::Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for ProgramsGate {
-    fn drop(&mut self) {
-        PROGRAMS_GATES.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-fn may_program_stall_a_gpu() -> bool {
-    may_stall_a_gpu() && PROGRAMS_GATES.load(Ordering::Relaxed) > 0
-}
-
-/// Comes before a call that loads code. The driver then waits for all streams and blocks other threads'
-/// calls, so it would never return if a gate is to be opened after any of those.
-pub(super) fn wait_for_gates() -> Outcome {
-    let start = Instant::now();
-    while may_program_stall_a_gpu() {
-        if start.elapsed() > GATE_PATIENCE {
-            return Err(unsupported(format!(
-                "this call loads code, for which a GPU waits for all its streams, but a Gate has been \
-                 closed for {GATE_PATIENCE:?}; open it first, or make such a call once before `stall`"
-            )));
-        }
-        std::thread::sleep(Duration::from_micros(100));
-    }
-    Ok(())
+/// `None` if a GPU may be stalled already.
+pub(super) fn keep_gpus_unstalled() -> Option<Unstalled> {
+    let guard = Unstalled(true);
+    UNSTALLED.fetch_add(1, Ordering::SeqCst);
+    (!may_stall_a_gpu()).then_some(guard)
 }
 
 impl Backend {
@@ -95,16 +61,12 @@ impl Backend {
         }
     }
 
-    /// Whether a driver call that waits for all streams might return only once the program opens a gate.
-    pub fn may_wait_for_gate(&self) -> bool {
-        !self.capabilities().runs_on_host && may_program_stall_a_gpu()
-    }
-
     /// `None` if the device [may be stalled](Self::may_be_stalled) already.
     pub fn keep_unstalled(&self) -> Option<Unstalled> {
-        let guard = Unstalled(!self.capabilities().runs_on_host);
-        UNSTALLED.fetch_add(guard.0.into(), Ordering::SeqCst);
-        (!self.may_be_stalled()).then_some(guard)
+        match self.capabilities().runs_on_host {
+            true => (!self.may_be_stalled()).then_some(Unstalled(false)),
+            false => keep_gpus_unstalled(),
+        }
     }
 }
 

@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const MOST_HANDLERS: usize = 16_384;
 
 static HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
-/// The process in which the hooks and the threads exist. A forked child has neither.
+/// The process whose threads [`INSIDE`] counts. A forked child has none of them.
 static PROCESS: OnceLock<Process> = OnceLock::new();
 /// Twice the number of threads inside a library, plus 1 once others are kept out.
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
@@ -34,7 +34,7 @@ thread_local!(static IS_EXITING: Cell<bool> = const { Cell::new(false) });
 
 /// Has `hook` called when the process exits, perhaps several times. It must not panic.
 pub(crate) fn add_hook(hook: fn()) {
-    let mut hooks = HOOKS.lock();
+    let Some(mut hooks) = HOOKS.try_lock_for(GRACE) else { return };
     if !hooks.iter().any(|&known| std::ptr::fn_addr_eq(known, hook)) {
         hooks.push(hook);
         renew();
@@ -53,12 +53,14 @@ pub(crate) fn renew() {
 }
 
 extern "C" fn at_exit() {
-    if cfg!(shuttle) || PROCESS.get().is_none_or(|process| process.check().is_err()) {
+    let Some(process) = PROCESS.get().filter(|_| cfg!(not(shuttle))) else { return };
+    IS_EXITING.set(true);
+    // After a fork the lock's holder may be missing.
+    let hooks = HOOKS.try_lock_for(GRACE).map(|hooks| hooks.clone());
+    hooks.into_iter().flatten().for_each(|hook| hook());
+    if process.check().is_err() {
         return;
     }
-    IS_EXITING.set(true);
-    let hooks = HOOKS.lock().clone();
-    hooks.into_iter().for_each(|hook| hook());
     let closed_at = CLOSED_AT.get_or_init(Instant::now);
     INSIDE.fetch_or(1, Ordering::AcqRel);
     while INSIDE.load(Ordering::Acquire) > 1 && closed_at.elapsed() < PATIENCE {

@@ -224,7 +224,8 @@ impl DeviceCore {
 
     /// Gives a pool's idle cached memory back to the driver, and returns its size.
     pub fn trim(&self, space: Space) -> Outcome<usize> {
-        if space == Space::Device && !self.is_forked() {
+        self.check_caller()?;
+        if space == Space::Device {
             self.lanes().drop_graphs();
         }
         self.pool(space).trim()
@@ -361,6 +362,7 @@ impl Drop for DeviceCore {
     fn drop(&mut self) {
         if !self.is_forked() {
             self.parts.flusher.close();
+            log::debug!("{self} closes after {:?}", self.lanes().counters());
             self.parts.notifier.close();
             // SAFETY: nothing uses the parts after this.
             unsafe { ManuallyDrop::drop(&mut self.parts) };

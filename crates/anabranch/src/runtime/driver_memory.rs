@@ -23,10 +23,11 @@ impl DeviceCore {
     /// unloads the evicted code that no work needs any more.
     pub fn load_code<R>(&self, load: impl Fn(&Backend) -> Outcome<R>) -> Outcome<R> {
         let loaded = self.making_room(|| load(self.backend()));
-        // Unloading waits for all streams.
-        if self.is_forked() || self.backend().may_be_stalled() {
+        if self.is_forked() {
             return loaded;
         }
+        // Unloading waits for all streams.
+        let Some(_unstalled) = self.backend().keep_unstalled() else { return loaded };
         // All work that uses retired code was enqueued before the last handle to it was dropped.
         if let Some(code) = self.backend().take_retired() {
             let users = self.lanes().latest();

@@ -4,7 +4,6 @@ use anabranch::{Array, Attention, AttentionInputs, BlockSet, Result, Stream, bf1
 
 use crate::common::{device, fails, let_others_run, read, stall, streams};
 
-/// Large enough for a GPU to use cuDNN.
 const HEADS: usize = 32;
 const DIM: usize = 64;
 const PAGE: usize = 16;
@@ -124,6 +123,8 @@ fn a_shape_that_makes_no_sense_is_refused() -> Result<()> {
         (Attention::new([1, 1, 1, 513], 1), inputs(), "from 1 to 512 elements, not 513"),
         (Attention::new([usize::MAX, 1, 1, 1], 1), inputs(), "is over 2147483647"),
         (Attention::new([1 << 30, 1 << 30, 1 << 30, 512], 1 << 30), inputs(), "array of keys"),
+        (shape.window(0), inputs(), "at least 1 key"),
+        (shape.packed(true), inputs(), "give `query_lens`"),
         (shape, inputs().key_lens(&two), "key lengths"),
         (shape, inputs().query_lens(&two), "query lengths"),
         (shape, inputs().pages(1, &two), "the table of pages"),
@@ -131,6 +132,76 @@ fn a_shape_that_makes_no_sense_is_refused() -> Result<()> {
         (shape, inputs().pages(0, &two), "pages of 0"),
     ] {
         fails(s.attention(&shape, inputs, &mut out), text);
+    }
+    Ok(())
+}
+
+#[test]
+fn unused_keys_have_no_effect_whatever_they_hold() -> Result<()> {
+    let s = device().streams().compute();
+    let (lens, room) = ([37, 100, 256, 511], 512);
+    let (mut k, mut v) = (s.full(4 * room * DIM, bf16::NAN)?, s.full(4 * room * DIM, bf16::NAN)?);
+    for (index, len) in lens.into_iter().enumerate() {
+        let used = index * room * DIM..(index * room + len as usize) * DIM;
+        s.fill(&mut k.slice_mut(used.clone())?, bf16::ONE)?;
+        s.fill(&mut v.slice_mut(used)?, bf16::from_f32(index as f32))?;
+    }
+    let (q, lens) = (s.zeros(4 * 4 * HEADS * DIM)?, s.array_from(&lens)?);
+    let (shape, mut out) =
+        (Attention::new([4, 4, HEADS, DIM], room).key_heads(1), s.alloc(q.len())?);
+    s.attention(&shape, AttentionInputs::new(&q, &k, &v).key_lens(&lens), &mut out)?;
+    assert_eq!(means(&s, &out), ["0", "1", "2", "3"]);
+    Ok(())
+}
+
+#[test]
+fn packed_sequences_follow_each_other_and_one_past_the_room_is_nan() -> Result<()> {
+    let s = device().streams().compute();
+    let ([k, v], q, mut out) = (pools(&s)?, s.zeros(6 * HEADS * DIM)?, s.alloc(6 * HEADS * DIM)?);
+    let (key_lens, table) = (s.full(3, 8)?, s.array_from(&[3, 5, 7])?);
+    let shape = Attention::new([3, 6, HEADS, DIM], PAGE).key_heads(1).packed(true);
+    for (lens, expected) in [
+        ([1, 3, 2], "3 5 5 5 7 7"),
+        ([2, 0, 1], "3 3 7 0 0 0"),
+        ([4, u32::MAX, 1], "3 3 3 3 NaN NaN"),
+    ] {
+        let lens = s.array_from(&lens)?;
+        let inputs = AttentionInputs::new(&q, &k, &v).query_lens(&lens).key_lens(&key_lens);
+        s.attention(&shape, inputs.pages(PAGE, &table), &mut out)?;
+        let firsts =
+            Vec::from_iter(read(&s, &out).iter().step_by(HEADS * DIM).map(bf16::to_string));
+        assert_eq!(firsts.join(" "), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_window_ignores_the_pages_before_it() -> Result<()> {
+    let s = device().streams().compute();
+    let ([k, v], q, mut out) = (pools(&s)?, s.zeros(2 * HEADS * DIM)?, s.alloc(2 * HEADS * DIM)?);
+    let rows = [[99, 2, 6], [99, 2, 6]].map(|pages| [&pages[..], &[0; PAGES - 3]].concat());
+    let (lens, table) = (s.array_from(&[40, 31])?, s.array_from(&rows.concat())?);
+    let inputs = AttentionInputs::new(&q, &k, &v).key_lens(&lens).pages(PAGE, &table);
+    s.attention(&decoding().window(PAGE), inputs, &mut out)?;
+    assert_eq!(means(&s, &out), ["4", "NaN"]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_only_a_long_sequence_reaches_pages_past_two_to_the_32_elements() -> Result<()> {
+    let s = crate::common::gpu().streams().compute();
+    let (page_len, keys, pages) = (48, 48 * 400, (1 << 32) / (48 * DIM) + 400);
+    let mut cache = s.alloc::<bf16>(pages * page_len * DIM)?;
+    s.fill(&mut cache.slice_mut((pages - 400) * page_len * DIM..)?, bf16::ONE)?;
+    let mut entries = Vec::from_iter((pages - 400..pages).map(|page| page as u32));
+    let (q, mut out) = (s.zeros(HEADS * DIM)?, s.alloc(HEADS * DIM)?);
+    for expected in ["1", "NaN"] {
+        let table = s.array_from(&entries)?;
+        let inputs = AttentionInputs::new(&q, &cache, &cache).pages(page_len, &table);
+        s.attention(&Attention::new([1, 1, HEADS, DIM], keys).key_heads(1), inputs, &mut out)?;
+        assert_eq!(means(&s, &out), [expected]);
+        entries[333] = u32::MAX;
     }
     Ok(())
 }

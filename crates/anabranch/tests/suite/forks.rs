@@ -228,3 +228,38 @@ fn all_the_jobs_of_a_pool_run_while_some_of_them_capture() -> Result<()> {
     assert_eq!(seen.into_inner().unwrap(), [[1; 8]; 100]);
     Ok(())
 }
+
+#[test]
+fn a_join_leaves_the_other_handles_to_the_compute_stream_running() -> Result<()> {
+    let device = device();
+    let [side] = streams(&device);
+    let (mut x, mut y) = (side.zeros::<i32>(1)?, side.zeros::<i32>(1)?);
+    let graph = device.capture(|s| {
+        side.wait_for(s)?;
+        side.add_scalar(&mut x, 1)?;
+        s.wait_for(&side)?;
+        device.streams().compute().add_scalar(&mut y, 1)
+    })?;
+    assert_eq!((graph.nodes().len(), read(&side, &y)), (1, vec![1]));
+    Ok(())
+}
+
+#[test]
+fn a_capture_that_joins_work_which_it_did_not_fork_is_refused() -> Result<()> {
+    let device = device();
+    let [side] = streams(&device);
+    let (x, mut y, mut z) = (side.zeros::<i32>(1)?, side.alloc(1)?, side.alloc(1)?);
+    let captured = device.capture(|s| {
+        s.copy(&x, &mut y)?;
+        side.copy(&x, &mut z)?;
+        s.wait_for(&side)
+    });
+    assert_outside(captured, "copy", Some("wait_for"));
+    Ok(())
+}
+
+#[test]
+fn a_thread_of_a_pool_refuses_to_make_a_capturing_stream_current() {
+    let device = device();
+    fails(pool(1).install(|| device.capture(anabranch::current::set_stream)), "other jobs");
+}

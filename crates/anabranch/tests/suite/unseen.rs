@@ -10,7 +10,7 @@ use crate::auto_graphs::{count, held, until_replayed};
 use crate::common::{cpu, device, device_with, gpu, read, streams};
 use crate::foreign::memory::Outside;
 
-/// On an H100 the fourth product's two kernels differ in their clusters, which a patch would keep.
+/// On an H100 the library's kernels for such shapes differ in their clusters, which a patch would keep.
 #[test]
 fn a_product_that_changes_its_shape_in_a_loop_gives_the_eager_bits() -> Result<()> {
     let device = device();
@@ -19,7 +19,7 @@ fn a_product_that_changes_its_shape_in_a_loop_gives_the_eager_bits() -> Result<(
     let values = (0..128 * 128).map(|at| bf16::from_f32((at as f32).sin()));
     let values = eager.array_from(&Vec::from_iter(values))?;
     let pass = |s: &Stream, [m, n, k]: [usize; 3]| -> Result<Vec<bf16>> {
-        let mut c = s.duplicate(&values.slice(..1024)?)?;
+        let mut c = s.duplicate(&values.slice(..4096)?)?;
         s.synchronize()?;
         for ([m, n, k], beta) in [([8, 64, 64], 0.0); 3].into_iter().chain([([m, n, k], 1.0)]) {
             let product = Matmul::new(m, n, k).transpose_b(true).scaled(1.0, beta);
@@ -29,7 +29,8 @@ fn a_product_that_changes_its_shape_in_a_loop_gives_the_eager_bits() -> Result<(
         Ok(read(s, &c))
     };
     // All come first, so that a kernel which fails to run does not find its sums in the workspace.
-    let shapes = [[5, 64, 128], [8, 64, 64], [5, 128, 64], [8, 64, 64]];
+    let shapes =
+        [[5, 64, 128], [8, 64, 64], [17, 128, 128], [24, 64, 64], [40, 64, 128], [64, 64, 64]];
     for (shape, expected) in shapes.map(|shape| (shape, pass(&eager, shape))) {
         let expected = expected?;
         until_replayed(&device, 6, |_| pass(&batched, shape).map(|got| assert_eq!(got, expected)));

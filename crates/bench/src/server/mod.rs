@@ -1,5 +1,6 @@
 //! What a language-model server does. Most of these rows need gigabytes, so they run only if they are named.
 
+mod attending;
 mod decode;
 mod files;
 mod products;
@@ -30,6 +31,11 @@ pub const SERVER_ROWS: &[Row] = &[
     Row { name: "held_start", prepare: crate::eager::held_start },
     Row { name: "matmul_fp8", prepare: products::matmul_fp8 },
     Row { name: "attention", prepare: products::attention },
+    Row { name: "decode_attention_1", prepare: |config| attending::decoding(config, 1, 32_768) },
+    Row { name: "decode_attention_8", prepare: |config| attending::decoding(config, 8, 4096) },
+    Row { name: "decode_attention_256", prepare: |config| attending::decoding(config, 256, 1024) },
+    Row { name: "ragged_attention", prepare: attending::ragged },
+    Row { name: "short_products", prepare: products::short_products },
 ];
 
 /// A cache that takes most of a card, from an empty pool.

@@ -1,4 +1,4 @@
-//! The large operations of a prompt.
+//! The products of a model's layers, and the attention of a long prompt.
 
 use anabranch::{
     Attention, AttentionInputs, Config, Device, Epilogue, F8E4M3, Matmul, Stream, bf16,
@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use crate::{Sampler, noise, sampler};
 
 /// Values from −1 to 1.
-fn random<T>(len: usize, seed: u64, convert: impl Fn(f32) -> T) -> Vec<T> {
+pub(super) fn random<T>(len: usize, seed: u64, convert: impl Fn(f32) -> T) -> Vec<T> {
     noise(len, seed).iter().map(|&byte| convert(f32::from(byte) / 127.5 - 1.0)).collect()
 }
 
@@ -24,6 +24,52 @@ fn timed(stream: Stream, step: impl FnMut(&Stream) -> anabranch::Result<()> + 's
         |(stream, step)| Ok(step(stream)?),
         |(stream, _)| Ok(stream.synchronize()?),
     )
+}
+
+/// The time of `step`, of which a graph holds ten. It has run once.
+pub(super) fn in_a_graph(
+    stream: &Stream,
+    mut step: impl FnMut(&Stream) -> anabranch::Result<()>,
+) -> Result<Sampler> {
+    let repeats = if stream.device().is_gpu() { 10 } else { 1 };
+    let options = anabranch::CaptureOptions::default().in_order(true);
+    let graph =
+        stream.device().capture_with(options, |s| (0..repeats).try_for_each(|_| step(s)))?;
+    stream.replay(&graph)?;
+    let mut all = timed(stream.clone(), move |s| s.replay(&graph));
+    Ok(Box::new(move || Ok(all()? / f64::from(repeats))))
+}
+
+/// The four products of a layer of Llama 3.2 1B, two of them with a residual, at 1, 4 and 16 rows.
+pub fn short_products(config: &Config) -> Result<Sampler> {
+    const LAYER: [(usize, usize, bool); 4] =
+        [(3072, 2048, false), (2048, 2048, true), (16_384, 2048, false), (2048, 8192, true)];
+    let stream = Device::open(config.clone())?.streams().compute();
+    let values = |len, seed| random(len, seed, |x| bf16::from_f32(x / 4.0));
+    let (x, weights) = (values(16 * 8192, 1), LAYER.map(|(n, k, _)| values(n * k, n as u64)));
+    let (input, mut out) = (stream.array_from(&x)?, stream.alloc::<bf16>(16 * 16_384)?);
+    let matrices =
+        weights.iter().map(|one| stream.array_from(one)).collect::<Result<Vec<_>, _>>()?;
+    let sampler = in_a_graph(&stream, |s| {
+        for m in [1, 4, 16] {
+            for ((n, k, has_residual), matrix) in LAYER.into_iter().zip(&matrices) {
+                let (a, residual) = (input.slice(..m * k)?, input.slice(..m * n.min(2048))?);
+                let epilogue = Epilogue::new();
+                let epilogue = if has_residual { epilogue.residual(&residual) } else { epilogue };
+                let product = Matmul::new(m, n, k).transpose_b(true);
+                s.matmul_fused(&product, &a, matrix, epilogue, &mut out.slice_mut(..m * n)?)?;
+            }
+        }
+        Ok(())
+    })?;
+
+    let last_row = stream.to_vec(&out.slice(15 * 2048..16 * 2048)?)?.wait()?;
+    for (at, (found, column)) in last_row.iter().zip(weights[3].chunks(8192)).enumerate() {
+        let expected = dot(&x[15 * 8192..], column) + x[15 * 2048 + at].to_f32();
+        let is_close = (found.to_f32() - expected).abs() < 0.01 * (1.0 + expected.abs());
+        ensure!(is_close, "a product is {found}, not {expected}");
+    }
+    Ok(sampler)
 }
 
 /// E4M3 with scales, to `bf16`.

@@ -50,7 +50,7 @@ pub fn calls(seed: u64, rng: &mut Rng) -> Vec<Vec<Form>> {
     calls
 }
 
-/// Driver 580 lets the last product's second form be patched over its first, and the result is wrong.
+/// cuBLASLt runs the last product's two forms in different clusters, which a patch does not change.
 fn known_to_mislead() -> Vec<Vec<Form>> {
     let form = |sizes, beta| {
         let shape = Product { sizes, batch: 1, transposed: [false, true], types: Types::Same };
@@ -88,7 +88,7 @@ fn decoder_product(rng: &mut Rng, element: Element) -> Form {
 fn round_sizes(rng: &mut Rng) -> [usize; 3] {
     let [n, k] = [(); 2].map(|()| pick(rng, &[64, 64, 128, 128, 192, 256]));
     // A GPU's library gets only products with at least 256 results.
-    let most = pick(rng, &[8, 8, 16, 32]);
+    let most = pick(rng, &[8, 24, 40, 64]);
     [rng.usize(256usize.div_ceil(n)..=most), n, k]
 }
 
@@ -144,7 +144,7 @@ fn attention(rng: &mut Rng, element: Element) -> Form {
     Form { factors: [factor(rng).abs(), 0.0], offsets: offsets(rng), ..form }
 }
 
-/// Two forms that are just large enough for cuDNN, which compiles each for about a second.
+/// Two forms with enough keys for a GPU to split them.
 fn large_attention(rng: &mut Rng, element: Element) -> Vec<Form> {
     let (causal, has_lens, is_paged) = (rng.bool(), rng.bool(), rng.bool());
     let form = |(queries, keys)| {

@@ -20,6 +20,9 @@ pub struct Case {
     group: usize,
     dim: usize,
     causal: bool,
+    window: Option<usize>,
+    /// How many queries are left over, if they are packed.
+    packed: Option<usize>,
     scale: Option<f32>,
     query_lens: Option<Vec<u32>>,
     key_lens: Option<Vec<u32>>,
@@ -33,28 +36,38 @@ pub struct Case {
 pub fn generate(seed: u64) -> Case {
     let rng = &mut Rng::with_seed(seed);
     let pick = |rng: &mut Rng, choices: &[usize]| choices[rng.usize(..choices.len())];
-    // cuDNN compiles for about a second for each large case.
-    let is_large = rng.u8(..40) == 0;
-    let (batch, most) =
-        (rng.usize(usize::from(is_large)..4), if is_large { 100..300 } else { 0..40 });
+    let is_large = rng.u8(..5) == 0;
+    let (batch, most) = match rng.u8(..10) {
+        _ if is_large => (rng.usize(1..4), 100..700),
+        0 => (rng.usize(120..300), 0..3),
+        _ => (rng.usize(..4), 0..40),
+    };
     let keys = rng.usize(most.clone());
-    let queries = [1, keys, rng.usize(most)][rng.usize(..3)];
+    let queries = [1, keys, rng.usize(most)][rng.usize(..3)].min(if keys > 300 { 20 } else { 150 });
     let mut lens =
         |most: usize| rng.bool().then(|| (0..batch).map(|_| rng.u32(..=most as u32)).collect());
-    let (query_lens, key_lens) = (lens(queries), lens(keys));
+    let (query_lens, key_lens): (Option<Vec<u32>>, _) = (lens(queries), lens(keys));
+    let (causal, element) =
+        (rng.bool(), [Element::F32, Element::F16, Element::Bf16][rng.usize(..3)]);
+    let dims: &[usize] = match is_large || batch > 4 {
+        true => &[40, 64, 128, 256],
+        false => &[1, 3, 8, 16, 33, 64, 96, 200, 512],
+    };
     Case {
-        element: [Element::F32, Element::F16, Element::Bf16][rng.usize(..3)],
+        element,
         batch,
         queries,
         keys,
         key_heads: rng.usize(1..3),
-        group: pick(rng, if is_large && queries == 1 { &[32] } else { &[1, 1, 2, 3] }),
-        dim: pick(rng, if is_large { &[40, 64, 128] } else { &[1, 3, 8, 16, 33, 64, 512] }),
-        causal: rng.bool(),
+        group: pick(rng, if is_large && queries == 1 { &[4, 32] } else { &[1, 1, 2, 3] }),
+        dim: pick(rng, dims),
+        causal,
+        window: (causal && rng.bool()).then(|| rng.usize(1..keys + 2)),
+        packed: (query_lens.is_some() && rng.bool()).then(|| pick(rng, &[0, 0, 1, 70])),
         scale: rng.bool().then(|| 0.1 + rng.f32()),
         query_lens,
         key_lens,
-        page_len: rng.bool().then(|| pick(rng, &[1, 3, 16, 16, 64])),
+        page_len: rng.bool().then(|| pick(rng, &[1, 3, 16, 16, 48, 64])),
         offsets: [(); 2].map(|()| pick(rng, &[0, 0, 0, 0, 0, 0, 8, 1])),
         captured: rng.u8(..8) == 0,
         data: seed,
@@ -78,8 +91,15 @@ impl Case {
         }
     }
 
+    /// The sequence and the position of each query. One that is left over has none.
+    fn places(&self) -> Vec<Option<(usize, usize)>> {
+        let room = |sequence| self.packed.map_or(self.queries, |_| self.lens(sequence)[0]);
+        let places = |sequence| (0..room(sequence)).map(move |position| Some((sequence, position)));
+        (0..self.batch).flat_map(places).chain(vec![None; self.packed.unwrap_or(0)]).collect()
+    }
+
     fn len(&self) -> usize {
-        self.batch * self.queries * self.key_heads * self.group * self.dim
+        self.places().len() * self.key_heads * self.group * self.dim
     }
 
     fn lens(&self, sequence: usize) -> [usize; 2] {
@@ -102,25 +122,44 @@ impl Case {
         let mut values =
             |len| Vec::from_iter((0..len).map(|_| T::exactly(rng.i32(-64..=64) as f32 / 64.0)));
         let stored = tokens * self.key_heads * self.dim;
-        Data { q: values(self.len()), k: values(stored), v: values(stored), table }
+        let mut data = Data { q: values(self.len()), k: values(stored), v: values(stored), table };
+        let mut is_used = vec![false; tokens];
+        for sequence in 0..self.batch {
+            for key in 0..self.lens(sequence)[1] {
+                is_used[self.token(&data.table, sequence, key)] = true;
+            }
+        }
+        for cache in [&mut data.k, &mut data.v] {
+            let tokens = cache.chunks_mut(self.key_heads * self.dim).zip(&is_used);
+            tokens
+                .filter(|(_, is_used)| !**is_used)
+                .for_each(|(token, _)| token.fill(T::UNTOUCHED));
+        }
+        data
+    }
+
+    fn token(&self, table: &[u32], sequence: usize, key: usize) -> usize {
+        self.page_len.map_or(sequence * self.keys + key, |len| {
+            table[sequence * self.keys.div_ceil(len) + key / len] as usize * len + key % len
+        })
     }
 
     fn expected<T: Real>(&self, Data { q, k, v, table }: &Data<T>) -> Vec<f64> {
         let Self { dim, key_heads, group, .. } = *self;
         let scale = self.scale.map_or((dim as f64).powf(-0.5), f64::from);
-        let mut results = Vec::new();
+        let (mut results, places) = (Vec::new(), self.places());
         for (row, query) in q.chunks(dim).enumerate() {
             let (token, head) = (row / (key_heads * group), row % (key_heads * group) / group);
-            let (sequence, position) = (token / self.queries, token % self.queries);
-            let [queries, keys] = self.lens(sequence);
-            let start = |key: usize| {
-                let token = self.page_len.map_or(sequence * self.keys + key, |len| {
-                    table[sequence * self.keys.div_ceil(len) + key / len] as usize * len + key % len
-                });
-                (token * key_heads + head) * dim
+            let Some((sequence, position)) = places[token] else {
+                results.extend(vec![0.0; dim]);
+                continue;
             };
+            let [queries, keys] = self.lens(sequence);
+            let start = |key| (self.token(table, sequence, key) * key_heads + head) * dim;
             let is_seen = |key: &usize| {
-                position < queries && (!self.causal || keys - key >= queries - position)
+                let distance = (keys + position).checked_sub(queries + key);
+                let is_near = |distance| distance < self.window.unwrap_or(usize::MAX);
+                position < queries && (!self.causal || distance.is_some_and(is_near))
             };
             let weigh = |key| {
                 let terms = query.iter().zip(&k[start(key)..]).map(|(&a, &b)| a.into() * b.into());
@@ -150,9 +189,12 @@ impl Case {
         let (query_lens, key_lens) = (upload(&self.query_lens)?, upload(&self.key_lens)?);
         let mut out = stream.full(place.end + GUARD, T::UNTOUCHED)?;
 
-        let sizes = [self.batch, self.queries, self.key_heads * self.group, self.dim];
+        let queries = self.packed.map_or(self.queries, |_| self.places().len());
+        let sizes = [self.batch, queries, self.key_heads * self.group, self.dim];
         let shape = Attention::new(sizes, self.keys).key_heads(self.key_heads).causal(self.causal);
         let shape = self.scale.into_iter().fold(shape, Attention::scale);
+        let shape =
+            self.window.into_iter().fold(shape, Attention::window).packed(self.packed.is_some());
         let mut call = |s: &Stream| {
             let q = q.slice(skipped..)?;
             let inputs = query_lens

@@ -68,6 +68,7 @@ pub fn generate(seed: u64) -> Case {
         data: seed,
     };
     match work {
+        Work::Product(shape) if budget <= MODERATE && maker.percent(15) => maker.short(case, shape),
         Work::Product(shape) if maker.percent(35) => maker.mixed(case, shape, budget),
         _ => case,
     }
@@ -79,6 +80,24 @@ struct Maker {
 }
 
 impl Maker {
+    /// A product of the kind that a GPU has a kernel of ours for: a few rows, whole vectors and 16 bits.
+    fn short(&mut self, mut case: Case, shape: Product) -> Case {
+        let [m, n, k] = [self.rng.usize(1..=16), self.spread(300), 8 * self.spread(400)];
+        let (batch, transposed) = (self.pick(&[1, 1, 3]), [false, true]);
+        let gaps = |maker: &mut Self| [8, 8, 1].map(|step| step * maker.pick(&[0, 0, 1, 5]));
+        let (row_gaps, batching) = (gaps(self), gaps(self).map(Batching::Apart));
+        case.work =
+            Work::Product(Product { m, n, k, batch, transposed, row_gaps, batching, ..shape });
+        case.offsets[..2].fill(self.pick(&[0, 8]));
+        (case.element, case.inputs) = self.pick(&[
+            (Element::F16, Inputs::Same),
+            (Element::Bf16, Inputs::Same),
+            (Element::F32, Inputs::F16),
+            (Element::F32, Inputs::Bf16),
+        ]);
+        case
+    }
+
     fn percent(&mut self, chance: u8) -> bool {
         self.rng.u8(..100) < chance
     }

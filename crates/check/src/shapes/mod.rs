@@ -41,7 +41,7 @@ pub fn shapes(
 ) -> Result<ShapeReport> {
     let (bench, mut report) = (Bench::open(config)?, ShapeReport::default());
     for seed in seeds {
-        let attention = (seed % 32 == 31).then(|| attention::generate(seed));
+        let attention = (seed % 8 == 7).then(|| attention::generate(seed));
         let case = generate(seed);
         let listed = attention.as_ref().map_or(&case as &dyn Debug, |attention| attention);
         starting(seed, listed);

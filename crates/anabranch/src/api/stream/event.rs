@@ -111,7 +111,7 @@ impl Stream {
                 return self.core.fork_from(&recording);
             }
             if self.core.is_capturing() && self.device() == other.device() {
-                return Ok(());
+                return self.core.check_join(call, &other.core);
             }
             self.core.refuse_in_capture().and_then(|()| self.join(call, other))
         })

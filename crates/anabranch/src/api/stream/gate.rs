@@ -50,8 +50,10 @@ impl Stream {
     pub fn stall(&self) -> Result<Gate> {
         Call::run("stall", |call| {
             self.core.refuse_in_capture()?;
-            let mut gate = Gate::closed(call, self.device())?;
-            gate._held = Some(ProgramsGate::new());
+            self.core.device().check_caller()?;
+            let close = || Gate::closed(call, self.device());
+            let (held, mut gate) = ProgramsGate::new(self.core.device().backend(), close)?;
+            gate._held = Some(held);
             self.core.submit_ordering(
                 call,
                 gate.core.wait_operation(),

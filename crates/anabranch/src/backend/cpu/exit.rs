@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::queue::Shared;
+use crate::backend::ProgramsGate;
 use crate::base::fork::Process;
 use crate::base::reentry::InsideOperation;
 
@@ -61,8 +62,9 @@ fn finish_host_functions() {
         if left < least {
             (least, since) = (left, Instant::now());
         }
-        // Windows ends the workers before it runs the exit handlers of a DLL.
-        let must_finish = has_closed && cfg!(unix);
+        // Windows ends the workers before it runs the exit handlers of a DLL, and another device's gate may
+        // be holding a closed one.
+        let must_finish = has_closed && cfg!(unix) && !ProgramsGate::exists();
         if left == 0 || (!must_finish && since.elapsed() > PATIENCE) {
             return;
         }

@@ -10,7 +10,7 @@ use super::sys::blas::Cublas;
 use super::sys::cublas::CublasLt;
 use super::sys::cudnn::{CUDNN_DATA_FLOAT, CUDNN_NOT_PROPAGATE_NAN, CUDNN_OP_TENSOR_ADD, Cudnn};
 use super::sys::{Handle, Status};
-use crate::backend::flag::wait_for_gates;
+use crate::backend::gates::wait_for_gates;
 use crate::base::error::Outcome;
 
 /// An object of a library, destroyed on drop.
@@ -60,7 +60,7 @@ impl Handles {
         let context = &*queue.context;
         let make = || {
             let library = libraries::cublas_lt(&context.library_path, context.target)?;
-            let _current = wait_for_gates().and_then(|()| context.enter())?;
+            let (_loading, _current) = (wait_for_gates()?, context.enter()?);
             // SAFETY: the functions are a pair.
             let handle = unsafe {
                 Owned::new(library, |raw| library.cublasLtCreate(raw), CublasLt::cublasLtDestroy)?
@@ -75,7 +75,7 @@ impl Handles {
         let context = &queue.context;
         let make = || {
             let library = libraries::cudnn(&context.library_path, context.target)?;
-            wait_for_gates()?;
+            let _loading = wait_for_gates()?;
             // SAFETY: the functions are a pair.
             unsafe { Owned::new(library, |raw| library.cudnnCreate(raw), Cudnn::cudnnDestroy) }
         };
@@ -101,7 +101,7 @@ impl Handles {
     fn cublas(&mut self, queue: &Queue) -> Outcome<&Owned<Cublas>> {
         let make = || {
             let library = libraries::cublas(&queue.context.library_path, queue.context.target)?;
-            wait_for_gates()?;
+            let _loading = wait_for_gates()?;
             // SAFETY: the functions are a pair.
             unsafe {
                 Owned::new(library, |raw| library.cublasCreate_v2(raw), Cublas::cublasDestroy_v2)

@@ -46,7 +46,7 @@ pub(crate) use plan::{Plan, Planner};
 pub(crate) use queue::{Event, Queue};
 pub(crate) use recorder::Place;
 
-use super::flag::may_stall_a_gpu;
+use super::flag::{keep_gpus_unstalled, may_stall_a_gpu};
 use super::{Either, Pages};
 use crate::base::config::Config;
 use crate::base::error::{Fault, Outcome};
@@ -128,9 +128,12 @@ impl Drop for Gpu {
         if may_stall_a_gpu() {
             let context = self.context.clone();
             let free = move || {
-                while may_stall_a_gpu() {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
+                let _unstalled = loop {
+                    match keep_gpus_unstalled() {
+                        Some(guard) => break guard,
+                        None => std::thread::sleep(Duration::from_millis(1)),
+                    }
+                };
                 drop(context);
             };
             let _ = std::thread::Builder::new().name("anabranch-closer".into()).spawn(free);

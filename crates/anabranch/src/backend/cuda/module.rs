@@ -14,7 +14,7 @@ use super::compiler::c_string;
 use super::context::{Context, Entered};
 use super::sys::driver::*;
 use super::sys::{Handle, text};
-use crate::backend::flag::wait_for_gates;
+use crate::backend::gates::wait_for_gates;
 use crate::base::error::{Cause, ErrorKind, Outcome, invalid};
 
 /// How many modules are kept loaded that no kernel or graph has.
@@ -79,7 +79,7 @@ impl Context {
         if let Some(module) = modules.get(&digest) {
             return Ok(module.clone());
         }
-        wait_for_gates()?;
+        let _loading = wait_for_gates()?;
         let mut log = vec![0u8; 16 << 10];
         let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len() - 1)];

@@ -197,14 +197,14 @@ pub enum ErrorKind {
          out of the closure",
         recorded.as_ref().map_or_else(
             || "the capture recorded nothing else".to_owned(),
-            |recorded| format!("it shares an array with the capture's {recorded}")
+            |recorded| format!("it shares an array or a wait with the capture's {recorded}")
         )
     )]
     #[non_exhaustive]
     OutsideCapture {
         /// The operation outside the capture, and where the program issued it.
         operation: String,
-        /// Likewise, the capture's operation on the same elements. `None` if the capture is empty.
+        /// Likewise, the capture's operation on the same elements, or its wait for that stream. `None` if the capture is empty.
         recorded: Option<String>,
     },
     /// The device was opened by a process of which this one is a fork.

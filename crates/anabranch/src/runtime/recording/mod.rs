@@ -19,7 +19,7 @@ pub(super) use tape::{PagedUse, Step, Tape, Use};
 
 use super::{Access, Arena, Buffer, DeviceCore, Payload, Role, StreamCore, Submission};
 use crate::backend::{Operation, Shared};
-use crate::base::error::{ErrorKind, Label, Outcome, system};
+use crate::base::error::{Call, ErrorKind, Label, Outcome, system};
 use crate::base::sync::{Mutex, Rank};
 
 thread_local! {
@@ -240,6 +240,11 @@ impl StreamCore {
     /// this stream is in another capture.
     pub fn fork_from(&self, recording: &Arc<Recording>) -> Outcome {
         self.device.check_caller()?;
+        // A join must not make forks of the other handles to the capture's own stream.
+        let is_member = |own| Arc::ptr_eq(own, recording) && own.is_open();
+        if matches!(&self.membership, Membership::Of(own) if is_member(own)) {
+            return Ok(());
+        }
         let has_joined = Arc::ptr_eq(&self.device, &recording.device)
             && self.recording().is_none_or(|own| Arc::ptr_eq(&own, recording))
             && self.device.captures.forks.add(self, recording);
@@ -273,8 +278,16 @@ impl StreamCore {
             return Ok(());
         }
         Recording::for_this_thread(&self.device, |tape| {
-            tape.check_outside(label, accesses).map(|()| tape.note_outside(label, accesses))
+            tape.check_outside(label, accesses)
+                .map(|()| tape.note_outside(label, self.index(), accesses))
         })
+    }
+
+    /// Fails if this stream's capture is to wait for work that its thread has issued to `other` meanwhile,
+    /// and that was therefore meant to be a step.
+    pub fn check_join(&self, call: Call, other: &Self) -> Outcome {
+        let check = |tape: &mut Tape| tape.check_join(call.into(), other.index());
+        self.recording().map_or(Ok(()), |recording| recording.with_tape(check)?)
     }
 
     /// A workspace from `make`. In a capture, all callers get the same one.

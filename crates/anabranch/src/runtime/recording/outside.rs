@@ -18,6 +18,8 @@ use crate::runtime::{Access, Buffer};
 pub(super) struct Outside {
     /// The name of each operation outside the capture, and where the program issued it.
     operations: Vec<(Box<str>, &'static Location<'static>)>,
+    /// The first of them on each lane.
+    lanes: HashMap<u32, usize>,
     /// Their accesses, by the buffer's serial number, so that no buffer is kept alive.
     accesses: Accesses,
     /// The accesses of the first `indexed` steps. Most captures never need them.
@@ -68,8 +70,9 @@ impl Tape {
     }
 
     /// Remembers an operation outside the capture.
-    pub(super) fn note_outside(&mut self, label: Label, accesses: &[Access]) {
-        let Outside { operations, accesses: noted, .. } = &mut self.outside;
+    pub(super) fn note_outside(&mut self, label: Label, lane: u32, accesses: &[Access]) {
+        let Outside { operations, lanes, accesses: noted, .. } = &mut self.outside;
+        lanes.entry(lane).or_insert(operations.len());
         for access in accesses {
             noted.add(operations.len(), access.buffer, access.range.clone(), access.is_write());
         }
@@ -87,6 +90,12 @@ impl Tape {
             return Err(outside_capture(outside.label(operation), Some(label)));
         }
         Ok(())
+    }
+
+    /// Fails if the capturing thread has issued work to `lane`, for which the capture is now to wait.
+    pub(super) fn check_join(&self, label: Label, lane: u32) -> Outcome {
+        let first = self.outside.lanes.get(&lane);
+        first.map_or(Ok(()), |&first| Err(outside_capture(self.outside.label(first), Some(label))))
     }
 
     /// Fails if the capturing thread issued work, but none of it to the capture.

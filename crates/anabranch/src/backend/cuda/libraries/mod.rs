@@ -22,6 +22,7 @@ use super::sys::driver::{CUDA_ERROR_STUB_LIBRARY, Driver};
 use super::sys::nccl::Nccl;
 use super::sys::nvrtc::Nvrtc;
 use crate::base::error::{Cause, ErrorKind};
+use crate::base::exit;
 use crate::base::system::{self, nvidia_file};
 
 /// A library's functions, with where they came from.
@@ -108,6 +109,11 @@ impl<T> Shelf<T> {
         if let Some(library) = loaded.iter().find(|library| target.admits(library.needs).is_ok()) {
             return Ok(library);
         }
+        exit::renew();
+        let load = || {
+            let _inside = exit::InsideLibrary::enter().ok_or("the process is exiting")?;
+            load().inspect(|_| exit::renew())
+        };
         let (library, passed_over) = load().map_err(|reason| {
             let remedy = (self.remedy)(target).filter(|_| system::HAS_CUDA);
             Missing { library: self.library, reason, remedy }

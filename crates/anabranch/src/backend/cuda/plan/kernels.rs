@@ -5,7 +5,6 @@ use std::sync::OnceLock;
 
 use crate::backend::Work;
 use crate::backend::cuda::{Context, Function, Launcher, Queue};
-use crate::backend::flag::wait_for_gates;
 use crate::base::error::Outcome;
 use crate::base::grid::Grid;
 use crate::base::shape::ElementKind;
@@ -57,7 +56,6 @@ pub(in crate::backend::cuda) type Kernels = [OnceLock<Vec<Function>>; 2];
 impl Context {
     /// Loads all the kernels that a plan for `work` may use, which may wait for all streams.
     pub(super) fn load_plain_kernels(&self, work: &Work) -> Outcome {
-        wait_for_gates()?;
         let count = if matches!(work, Work::Attention(_)) { 2 } else { 1 };
         (0..count).try_for_each(|module| self.plain_module(module).map(drop))
     }

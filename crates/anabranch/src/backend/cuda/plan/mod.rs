@@ -30,7 +30,7 @@ pub(crate) use planner::Planner;
 use super::handles::Owned;
 use super::{Context, Queue};
 use crate::backend::Work;
-use crate::backend::flag::wait_for_gates;
+use crate::backend::gates::wait_for_gates;
 use crate::backend::library::{PlanArguments, PlanRequest};
 use crate::base::error::{ErrorKind, Outcome};
 use own::Own;
@@ -119,10 +119,10 @@ impl Plan {
     /// The queue contract, for the extents and alignments in the problem and for the workspace.
     pub unsafe fn execute(&self, queue: &Queue, arguments: &PlanArguments) -> Outcome {
         let (_current, problem) = (self.context.enter()?, &self.request.problem);
-        if matches!(self.method, Method::Library(..)) && !self.has_run.load(Ordering::Relaxed) {
-            // The library loads its kernels now.
-            wait_for_gates()?;
-        }
+        // A library loads its kernels when it first runs them.
+        let loads =
+            matches!(self.method, Method::Library(..)) && !self.has_run.load(Ordering::Relaxed);
+        let _loading = loads.then(wait_for_gates).transpose()?;
         // SAFETY: the caller's promise. The handles are this queue's, and locked.
         unsafe {
             match &self.method {

@@ -8,6 +8,7 @@ use crate::backend::cuda::Queue;
 use crate::backend::cuda::sys::cudnn::{
     CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_B, CUDNN_HEUR_MODE_FALLBACK,
 };
+use crate::backend::gates::wait_for_gates;
 use crate::backend::library::{BIAS, PlanRequest};
 use crate::backend::{Problem, Work};
 use crate::base::config::Tuning;
@@ -135,6 +136,7 @@ impl Source {
         {
             return Ok(Vec::new());
         }
+        let _loading = wait_for_gates()?;
         let suggestions = match (self.library, problem.work.as_matmul(), problem.work) {
             (Library::CublasLt, Some(shape), _) => {
                 let workspace = WORKSPACE.min(request.workspace_limit - stages.bytes);
@@ -193,6 +195,7 @@ impl Candidate {
 
     /// `None` if the plan would need too large a workspace.
     pub fn build(&self, queue: &Queue, request: &PlanRequest) -> Outcome<Option<Plan>> {
+        let _loading = wait_for_gates()?;
         let routine = match &self.suggestion {
             Suggestion::Matmul(routine) => Routine::Matmul(routine.clone()),
             Suggestion::Cudnn(engine) => {
