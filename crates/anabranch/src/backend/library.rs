@@ -2,10 +2,13 @@
 
 use std::hash::Hash;
 
+use std::sync::Arc;
+
 use super::{Backend, Either, Kept, Queue, Scalar, Shared, Work, cuda};
 use crate::base::config::Tuning;
 use crate::base::error::{Cause, Outcome};
 use crate::base::shape::{Activation, ElementKind};
+use crate::order::Bits;
 
 /// A value for each operand that any problem has, at the places below.
 pub(crate) type PerOperand<T> = [T; 11];
@@ -44,12 +47,13 @@ impl From<f32> for Factor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Problem {
     pub work: Work,
-    /// The type of `a`, and of `b` unless they are the two types of fp8.
+    /// The type of `a`, and of `b` unless they are the two types of fp8, or `b` is a cache in fp8.
     pub kind: ElementKind,
     pub b_kind: ElementKind,
     /// The type of the result, the bias and the residual.
     pub result_kind: ElementKind,
-    /// Whether `alpha` is multiplied by an `f32` for each of `a` and `b`.
+    /// Whether `alpha` is multiplied by an `f32` for each of `a` and `b`. In attention those multiply the keys
+    /// and the values instead.
     pub scaled: bool,
     pub tf32: bool,
     pub alpha: Factor,
@@ -103,7 +107,7 @@ impl Problem {
             result,
             scale,
             scale,
-            self.kind,
+            self.b_kind,
             index,
             index,
             index,
@@ -201,6 +205,15 @@ impl PlanArguments {
         problem.operands().zip(&mut given).for_each(|(operand, address)| at[operand] = address);
         Self { at, workspace: given.next().unwrap_or(0), alpha, beta }
     }
+}
+
+/// The blocks of a paged operand that attention has declared. Only the CPU is told of them.
+#[derive(Clone, Debug)]
+pub(crate) struct DeclaredBlocks {
+    /// The operand's number in its operation.
+    pub operand: usize,
+    pub block_bytes: usize,
+    pub used: Arc<Bits>,
 }
 
 /// A way to solve one [`Problem`].

@@ -42,7 +42,9 @@ pub(crate) use flag::Flag;
 pub(crate) use gates::ProgramsGate;
 pub(crate) use graph::{Captured, Executable, Node};
 pub(crate) use kernel::{Function, Image, KernelSource, Launch, Manner};
-pub(crate) use library::{Factor, Lent, Occasion, Plan, PlanRequest, Problem, Scratch};
+pub(crate) use library::{
+    DeclaredBlocks, Factor, Lent, Occasion, Plan, PlanRequest, Problem, Scratch,
+};
 pub(crate) use operation::{Operation, RemoteEvent, Scalar, Shared};
 pub(crate) use pages::{LARGE_PAGE, Pages};
 pub use probe::{DeviceInfo, LibraryInfo, Probe};

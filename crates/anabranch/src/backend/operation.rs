@@ -5,7 +5,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::{
-    Backend, Builtin, Captured, Collective, Event, Executable, Flag, Launch, Member, Plan,
+    Backend, Builtin, Captured, Collective, DeclaredBlocks, Event, Executable, Flag, Launch,
+    Member, Plan,
 };
 use crate::base::error::{ErrorKind, Fault, Outcome};
 use crate::base::panic::contain;
@@ -45,6 +46,7 @@ pub(crate) enum Operation {
         plan: Plan,
         alpha: Scalar,
         beta: Scalar,
+        blocks: Option<Shared<Vec<DeclaredBlocks>>>,
     },
     /// The first operand orders the member's work. The input starts `offsets[0]` bytes into the
     /// second, and the result `offsets[1]` bytes into the last. The smaller of those two may be

@@ -75,12 +75,14 @@ impl DeviceCore {
         call: Call,
         operation: &Operation,
     ) -> Outcome<Option<Operation>> {
-        let Operation::Library { ref plan, alpha, beta } = *operation else { return Ok(None) };
+        let Operation::Library { ref plan, alpha, beta, ref blocks } = *operation else {
+            return Ok(None);
+        };
         if plan.workspace_bytes() == 0 || !plan.request().may_fall_back() {
             return Ok(None);
         }
         let plan = self.plan(call, &plan.request().smaller(0), Occasion::Capture, None)?;
-        Ok(Some(Operation::Library { plan, alpha, beta }))
+        Ok(Some(Operation::Library { plan, alpha, beta, blocks: blocks.clone() }))
     }
 }
 

@@ -100,11 +100,18 @@ fn a_causal_query_goes_with_the_key_as_far_from_the_end() -> Result<()> {
 #[test]
 fn keys_whose_scores_are_minus_infinity_have_no_weight() -> Result<()> {
     let s = device().streams().compute();
-    let (q, mut k, mut v, mut out) = (s.full(1, 1.0)?, s.zeros(70)?, s.alloc(70)?, s.alloc(1)?);
-    s.fill(&mut k.slice_mut(..68)?, f32::NEG_INFINITY)?;
-    s.sequence(&mut v, 0.0)?;
-    s.attention(&Attention::new([1; 4], 70), AttentionInputs::new(&q, &k, &v), &mut out)?;
-    assert_eq!(read(&s, &out), [68.5]);
+    for dim in [1, 4] {
+        let (q, mut out) = (s.full(dim, 1.1)?, s.alloc(dim)?);
+        let (mut k, mut v) = (s.zeros(70 * dim)?, s.alloc(70 * dim)?);
+        s.fill(&mut k.slice_mut(..68 * dim)?, f32::NEG_INFINITY)?;
+        s.sequence(&mut v, 0.0)?;
+        s.attention(
+            &Attention::new([1, 1, 1, dim], 70),
+            AttentionInputs::new(&q, &k, &v),
+            &mut out,
+        )?;
+        assert_eq!(read(&s, &out)[0], 68.5 * dim as f32);
+    }
     Ok(())
 }
 
@@ -204,4 +211,45 @@ fn gpu_only_a_long_sequence_reaches_pages_past_two_to_the_32_elements() -> Resul
         entries[333] = u32::MAX;
     }
     Ok(())
+}
+
+#[test]
+fn the_cpu_refuses_a_page_outside_the_set_that_a_replay_has() -> Result<()> {
+    let device = crate::common::cpu();
+    let s = device.streams().compute();
+    let ([k, v], q, mut out) = (pools(&s)?, s.zeros(2 * HEADS * DIM)?, s.alloc(2 * HEADS * DIM)?);
+    let (lens, table, mut set) = (s.full(2, 1)?, s.full(2 * PAGES, 3)?, BlockSet::new());
+    let graph = device.capture(|s| {
+        let (k, v) = (set.of(&k, PAGE * DIM / 2)?, set.of(&v, PAGE * DIM / 2)?);
+        // SAFETY: the CPU checks the set.
+        let inputs = unsafe { AttentionInputs::in_blocks(&q, &k, &v) };
+        s.attention(&decoding(), inputs.key_lens(&lens).pages(PAGE, &table), &mut out)
+    })?;
+    set.assign([6, 7], [])?;
+    s.replay(&graph)?;
+    assert_eq!(means(&s, &out), ["3"]);
+    set.assign([6], [])?;
+    fails(s.replay(&graph).and_then(|()| s.synchronize()), "page 3, but the set lacks block 7");
+    Ok(())
+}
+
+#[test]
+fn each_value_of_a_cache_in_fp8_is_exact() -> Result<()> {
+    fn check<T: anabranch::Float + Into<f32>>(s: &Stream) -> Result<()> {
+        let all = Vec::from_iter((0..=255).map(anabranch::F8E4M3::from_bits));
+        let (q, k, v) = (s.zeros::<T>(256)?, s.zeros(256)?, s.array_from(&all)?);
+        let (scale, mut out) = (s.full(1, 0.5)?, s.alloc(256)?);
+        let inputs = AttentionInputs::fp8(&q, (&k, &scale), (&v, &scale));
+        s.attention(&Attention::new([1, 1, 1, 256], 1), inputs, &mut out)?;
+        for (found, value) in read(s, &out).into_iter().map(T::into).zip(all) {
+            let expected = value.to_f32() / 2.0;
+            assert!(
+                found == expected || (found.is_nan() && expected.is_nan()),
+                "{found}, {expected}"
+            );
+        }
+        Ok(())
+    }
+    let s = device().streams().compute();
+    check::<bf16>(&s).and(check::<anabranch::f16>(&s)).and(check::<f32>(&s))
 }

@@ -1,10 +1,11 @@
 //! Attention at random shapes, lengths and pages, against its definition in `f64`.
 
-use anabranch::{Attention, AttentionInputs, Device, Error, Result, Stream, bf16, f16};
+use anabranch::{Attention, AttentionInputs, Device, Error, F8E4M3, Result, Stream, bf16, f16};
 use fastrand::Rng;
 
 use super::case::Element;
 use super::data::Real;
+use super::stored;
 
 /// The elements on each side of the result.
 const GUARD: usize = 128;
@@ -24,6 +25,8 @@ pub struct Case {
     /// How many queries are left over, if they are packed.
     packed: Option<usize>,
     scale: Option<f32>,
+    /// The scales of the keys and the values, if those are in fp8.
+    fp8: Option<[f32; 2]>,
     query_lens: Option<Vec<u32>>,
     key_lens: Option<Vec<u32>>,
     page_len: Option<usize>,
@@ -65,6 +68,7 @@ pub fn generate(seed: u64) -> Case {
         window: (causal && rng.bool()).then(|| rng.usize(1..keys + 2)),
         packed: (query_lens.is_some() && rng.bool()).then(|| pick(rng, &[0, 0, 1, 70])),
         scale: rng.bool().then(|| 0.1 + rng.f32()),
+        fp8: (rng.u8(..4) == 0).then(|| [(); 2].map(|()| [1.0, 0.5, -0.75][rng.usize(..3)])),
         query_lens,
         key_lens,
         page_len: rng.bool().then(|| pick(rng, &[1, 3, 16, 16, 48, 64])),
@@ -119,8 +123,12 @@ impl Case {
             );
             tokens = pages as usize * page_len;
         }
-        let mut values =
-            |len| Vec::from_iter((0..len).map(|_| T::exactly(rng.i32(-64..=64) as f32 / 64.0)));
+        let mut value = || match self.fp8 {
+            // Up to 1, with the subnormal numbers.
+            Some(_) => F8E4M3::from_bits(rng.u8(..=0x38) | rng.u8(..2) << 7).to_f32(),
+            None => rng.i32(-64..=64) as f32 / 64.0,
+        };
+        let mut values = |len| Vec::from_iter((0..len).map(|_| T::exactly(value())));
         let stored = tokens * self.key_heads * self.dim;
         let mut data = Data { q: values(self.len()), k: values(stored), v: values(stored), table };
         let mut is_used = vec![false; tokens];
@@ -146,7 +154,8 @@ impl Case {
 
     fn expected<T: Real>(&self, Data { q, k, v, table }: &Data<T>) -> Vec<f64> {
         let Self { dim, key_heads, group, .. } = *self;
-        let scale = self.scale.map_or((dim as f64).powf(-0.5), f64::from);
+        let [key_scale, value_scale] = self.fp8.unwrap_or([1.0; 2]).map(f64::from);
+        let scale = key_scale * self.scale.map_or((dim as f64).powf(-0.5), f64::from);
         let (mut results, places) = (Vec::new(), self.places());
         for (row, query) in q.chunks(dim).enumerate() {
             let (token, head) = (row / (key_heads * group), row % (key_heads * group) / group);
@@ -168,7 +177,10 @@ impl Case {
             let weights = Vec::from_iter((0..keys).filter(is_seen).map(weigh));
             let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
             results.extend((0..dim).map(|i| {
-                weights.iter().map(|&(at, weight)| weight / total * v[at + i].into()).sum::<f64>()
+                weights
+                    .iter()
+                    .map(|&(at, weight)| value_scale * weight / total * v[at + i].into())
+                    .sum::<f64>()
             }));
         }
         results
@@ -184,6 +196,9 @@ impl Case {
             stream.array_from(&data.v)?,
             stream.array_from(&data.table)?,
         );
+        let narrow = |values| stored::upload::<F8E4M3, T>(&stream, values);
+        let (narrow_k, narrow_v) = (narrow(&data.k)?, narrow(&data.v)?);
+        let scales = stream.array_from(&self.fp8.unwrap_or_default())?;
         let upload =
             |lens: &Option<Vec<u32>>| lens.as_ref().map(|lens| stream.array_from(lens)).transpose();
         let (query_lens, key_lens) = (upload(&self.query_lens)?, upload(&self.key_lens)?);
@@ -197,9 +212,14 @@ impl Case {
             self.window.into_iter().fold(shape, Attention::window).packed(self.packed.is_some());
         let mut call = |s: &Stream| {
             let q = q.slice(skipped..)?;
-            let inputs = query_lens
-                .iter()
-                .fold(AttentionInputs::new(&q, &k, &v), AttentionInputs::query_lens);
+            let (key_scale, value_scale) = (scales.slice(..1)?, scales.slice(1..)?);
+            let inputs = match self.fp8 {
+                Some(_) => {
+                    AttentionInputs::fp8(&q, (&narrow_k, &key_scale), (&narrow_v, &value_scale))
+                }
+                None => AttentionInputs::new(&q, &k, &v),
+            };
+            let inputs = query_lens.iter().fold(inputs, AttentionInputs::query_lens);
             let inputs = key_lens.iter().fold(inputs, AttentionInputs::key_lens);
             let inputs =
                 self.page_len.into_iter().fold(inputs, |inputs, len| inputs.pages(len, &table));

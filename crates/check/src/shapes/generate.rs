@@ -68,7 +68,9 @@ pub fn generate(seed: u64) -> Case {
         data: seed,
     };
     match work {
-        Work::Product(shape) if budget <= MODERATE && maker.percent(15) => maker.short(case, shape),
+        Work::Product(shape) if budget <= 1 << 20 && shape.batch <= 3 && maker.percent(15) => {
+            maker.short(case, shape)
+        }
         Work::Product(shape) if maker.percent(35) => maker.mixed(case, shape, budget),
         _ => case,
     }

@@ -7,6 +7,7 @@ use crate::api::stream::Stream;
 use crate::backend::{Factor, Problem, Work};
 use crate::base::config::Tuning;
 use crate::base::error::{Call, Outcome, Result, check_len, invalid};
+use crate::base::fp8::F8E4M3;
 use crate::base::number::Float;
 use crate::base::shape::{AttentionShape, ElementKind};
 use crate::runtime::{Access, Mode};
@@ -49,6 +50,8 @@ pub(super) struct Indirection {
     pub key_lens: bool,
     /// The length of a page, and that of the array of keys.
     pub pages: Option<(usize, usize)>,
+    /// Whether the keys and the values are in E4M3, with a scale for each.
+    pub scales: bool,
 }
 
 impl Attention {
@@ -162,7 +165,12 @@ impl Attention {
             pages,
         };
         let problem = Problem::new(Work::Attention(shape), kind);
-        Ok((Problem { alpha: Factor::Other, ..problem }, shape, scale))
+        let b_kind = if inputs.scales { ElementKind::E4m3 } else { kind };
+        Ok((
+            Problem { alpha: Factor::Other, b_kind, scaled: inputs.scales, ..problem },
+            shape,
+            scale,
+        ))
     }
 }
 
@@ -173,8 +181,9 @@ impl Attention {
 #[must_use]
 pub struct AttentionInputs<'a, T> {
     queries: View<'a, T>,
-    keys: (View<'a, T>, Access<'a>),
-    values: (View<'a, T>, Access<'a>),
+    /// The keys and the values, each with its number of elements.
+    cache: [(usize, Access<'a>); 2],
+    scales: Option<[View<'a, f32>; 2]>,
     query_lens: Option<View<'a, u32>>,
     key_lens: Option<View<'a, u32>>,
     pages: Option<(usize, View<'a, u32>)>,
@@ -187,15 +196,26 @@ impl<'a, T> AttentionInputs<'a, T> {
         keys: &'a impl AsView<T>,
         values: &'a impl AsView<T>,
     ) -> Self {
-        let [keys, values] = [keys.as_view(), values.as_view()].map(|view| (view, view.read()));
+        Self::of(queries, [keys.as_view(), values.as_view()].map(|view| (view.len(), view.read())))
+    }
+
+    /// Like [`new`](Self::new), for keys and values in fp8. Each comes with one number on the device, by which
+    /// its elements are multiplied.
+    pub fn fp8(
+        queries: &'a impl AsView<T>,
+        (keys, key_scale): (&'a impl AsView<F8E4M3>, &'a impl AsView<f32>),
+        (values, value_scale): (&'a impl AsView<F8E4M3>, &'a impl AsView<f32>),
+    ) -> Self {
+        let cache = [keys.as_view(), values.as_view()].map(|view| (view.len(), view.read()));
         Self {
-            queries: queries.as_view(),
-            keys,
-            values,
-            query_lens: None,
-            key_lens: None,
-            pages: None,
+            scales: Some([key_scale.as_view(), value_scale.as_view()]),
+            ..Self::of(queries, cache)
         }
+    }
+
+    fn of(queries: &'a impl AsView<T>, cache: [(usize, Access<'a>); 2]) -> Self {
+        let queries = queries.as_view();
+        Self { queries, cache, scales: None, query_lens: None, key_lens: None, pages: None }
     }
 
     /// Like [`new`](Self::new), but the operation is ordered only with the blocks of a
@@ -204,20 +224,28 @@ impl<'a, T> AttentionInputs<'a, T> {
     ///
     /// # Safety
     /// Whenever it runs, the set has every block that overlaps a page in use, or all of them if there are
-    /// no [pages](Self::pages).
+    /// no [pages](Self::pages). The CPU checks that, and fails if it does not.
     pub unsafe fn in_blocks(
         queries: &'a impl AsView<T>,
         keys: &'a Paged<T>,
         values: &'a Paged<T>,
     ) -> Self {
-        let [keys, values] = [keys, values].map(|paged| (paged.view, paged.read()));
+        Self::of(queries, [keys, values].map(|paged| (paged.view.len(), paged.read())))
+    }
+
+    /// Both [`fp8`](Self::fp8) and [`in_blocks`](Self::in_blocks).
+    ///
+    /// # Safety
+    /// As for `in_blocks`.
+    pub unsafe fn fp8_in_blocks(
+        queries: &'a impl AsView<T>,
+        (keys, key_scale): (&'a Paged<F8E4M3>, &'a impl AsView<f32>),
+        (values, value_scale): (&'a Paged<F8E4M3>, &'a impl AsView<f32>),
+    ) -> Self {
+        let cache = [keys, values].map(|paged| (paged.view.len(), paged.read()));
         Self {
-            queries: queries.as_view(),
-            keys,
-            values,
-            query_lens: None,
-            key_lens: None,
-            pages: None,
+            scales: Some([key_scale.as_view(), value_scale.as_view()]),
+            ..Self::of(queries, cache)
         }
     }
 
@@ -242,7 +270,7 @@ impl<'a, T> AttentionInputs<'a, T> {
 
 impl<T> fmt::Debug for AttentionInputs<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AttentionInputs({:?}, {:?}, {:?})", self.queries, self.keys.0, self.values.0)
+        write!(f, "AttentionInputs({:?}, a cache of {} elements)", self.queries, self.cache[0].0)
     }
 }
 
@@ -260,18 +288,26 @@ impl Stream {
     ) -> Result<()> {
         Call::run("attention", |call| {
             self.core.device().check_caller()?;
-            let AttentionInputs { queries, keys, values, query_lens, key_lens, pages } = inputs;
+            let AttentionInputs {
+                queries,
+                cache: [keys, values],
+                scales,
+                query_lens,
+                key_lens,
+                pages,
+            } = inputs;
             let indirection = Indirection {
                 query_lens: query_lens.is_some(),
                 key_lens: key_lens.is_some(),
-                pages: pages.map(|(page_len, _)| (page_len, keys.0.len())),
+                pages: pages.map(|(page_len, _)| (page_len, keys.0)),
+                scales: scales.is_some(),
             };
             let (problem, shape, scale) = attention.problem(T::FLOAT_KIND.into(), indirection)?;
-            for (name, (view, _)) in
+            for (name, (len, access)) in
                 [("the array of keys", &keys), ("the array of values", &values)]
             {
-                self.check_owns("array", view.device())?;
-                check_len(name, shape.key_len(), view.len())?;
+                self.core.device().check_owns("array", access.buffer.device())?;
+                check_len(name, shape.key_len(), *len)?;
             }
             let queries =
                 self.operand("the array of queries", shape.query_len(), false, queries)?;
@@ -281,7 +317,14 @@ impl Stream {
                 false,
                 out.as_view_mut().into_view(),
             )?;
-            let mut accesses = vec![queries, keys.1, out.with_mode(Mode::Write), values.1];
+            let mut accesses = vec![queries, keys.1, out.with_mode(Mode::Write)];
+            for (name, scale) in ["the keys' scale", "the values' scale"]
+                .into_iter()
+                .zip(scales.into_iter().flatten())
+            {
+                accesses.push(self.operand(name, 1, false, scale)?);
+            }
+            accesses.push(values.1);
             for (name, len, view) in [
                 ("the array of query lengths", shape.batch, query_lens),
                 ("the array of key lengths", shape.batch, key_lens),

@@ -4,12 +4,12 @@ use smallvec::SmallVec;
 
 use crate::api::array::{AsView, View, ViewMut};
 use crate::api::stream::Stream;
-use crate::backend::{Operation, PlanRequest, Problem, Scalar, Work};
+use crate::backend::{DeclaredBlocks, Operation, PlanRequest, Problem, Scalar, Shared, Work};
 use crate::base::config::Tuning;
 use crate::base::error::{Call, Outcome, check_len};
 use crate::base::number::Float;
 use crate::base::shape::{Activation, ElementKind};
-use crate::runtime::{Access, Mode};
+use crate::runtime::{Access, Mode, Paging};
 
 /// What a matrix product or convolution does to its result: `activation(result + residual + bias)`.
 #[derive(Clone, Copy, Debug)]
@@ -192,7 +192,16 @@ impl Stream {
         let (plan, workspace) = self.core.plan(call, PlanRequest::new(problem, tuning))?;
         let workspace = workspace.as_ref().map(|workspace| workspace.write());
         let accesses: SmallVec<[Access; 6]> = accesses.iter().cloned().chain(workspace).collect();
-        let operation = Operation::Library { plan, alpha: Scalar(alpha), beta: Scalar(beta) };
+        let declare = |(operand, access): (usize, &Access)| {
+            let Paging { block_bytes, choice, .. } = access.paging?;
+            Some(DeclaredBlocks { operand, block_bytes: *block_bytes, used: choice.used.clone() })
+        };
+        let is_told = accesses[1].paging.is_some()
+            && self.core.device().backend().capabilities().runs_on_host;
+        let blocks =
+            is_told.then(|| Shared::new(accesses.iter().enumerate().filter_map(declare).collect()));
+        let operation =
+            Operation::Library { plan, alpha: Scalar(alpha), beta: Scalar(beta), blocks };
         // SAFETY: the caller's promise, and the plan is for these alignments.
         unsafe { self.core.submit(call, &operation, &accesses) }
     }

@@ -126,6 +126,11 @@ impl LibraryCall {
         Self { indirection: Indirection { key_lens: true, ..self.indirection }, ..self }
     }
 
+    /// Attention's keys and values are in fp8.
+    pub fn fp8(self) -> Self {
+        Self { indirection: Indirection { scales: true, ..self.indirection }, ..self }
+    }
+
     /// Attention's keys are in pages of `page_len`, in an array of `len` elements. So are its values.
     pub fn pages(self, page_len: usize, len: usize) -> Self {
         let pages = Some((page_len, len));
@@ -158,7 +163,10 @@ impl LibraryCall {
                 return Ok((attention.problem(kinds[0], indirection)?.0, attention.tuning));
             }
             _ if indirection != Indirection::default() => {
-                return Err(invalid("call", "only attention has lengths or pages"));
+                return Err(invalid(
+                    "call",
+                    "only attention has lengths or pages, or a cache in fp8",
+                ));
             }
             Shape::Matmul(product) => product.check()?,
             Shape::Conv(conv) => convolution(conv, Work::Conv)?,

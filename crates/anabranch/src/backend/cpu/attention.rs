@@ -2,22 +2,28 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::math::Real;
 use crate::backend::library::{A, B, KEY_LENS, PAGE_TABLE, PlanArguments, QUERY_LENS, VALUES};
+use crate::backend::{DeclaredBlocks, Problem, Work};
+use crate::base::error::{Outcome, invalid};
 use crate::base::memory::slice;
 use crate::base::shape::AttentionShape;
+use crate::order::Bits;
 
 /// The partial sums of a dot product, which let it use vectors.
 const LANES: usize = 16;
 
-struct Sequence {
+struct Sequence<'a> {
     queries: usize,
     keys: usize,
+    /// Its row of the table, if the keys are in pages.
+    pages: &'a [u32],
 }
 
-impl Sequence {
+impl Sequence<'_> {
     /// The keys that a query sees.
     fn visible(&self, shape: &AttentionShape, query: usize) -> Range<usize> {
         let end = match shape.causal {
@@ -27,17 +33,25 @@ impl Sequence {
         };
         if shape.window > 0 { end.saturating_sub(shape.window)..end } else { 0..end }
     }
+
+    fn pages_in_use(&self, shape: &AttentionShape) -> &[u32] {
+        match shape.page_len {
+            0 => &[],
+            len => &self.pages[self.visible(shape, 0).start / len..self.keys.div_ceil(len)],
+        }
+    }
 }
 
+/// Each sequence, unless its lengths or pages are out of range, and the place of its first query. One more
+/// place follows, at which the queries in use end.
+///
 /// # Safety
-/// The queue contract, and all the work that this must follow has finished. Of keys and values in
-/// pages, that need only hold for the pages that are used.
-pub(super) unsafe fn attend<T: Real>(
+/// The queue contract for the lengths and the table, which last as long as the result.
+unsafe fn sequences<'a>(
     shape: &AttentionShape,
-    &PlanArguments { at, alpha, .. }: &PlanArguments,
-    out: &mut [T],
-) {
-    let &AttentionShape { batch, queries, heads, key_heads, dim, page_len, .. } = shape;
+    at: &[usize],
+) -> (Vec<Option<Sequence<'a>>>, Vec<usize>) {
+    let &AttentionShape { batch, queries, .. } = shape;
     // SAFETY: the caller's promise. An operand that the problem lacks is taken as empty.
     let [query_lens, key_lens, table] = unsafe {
         [
@@ -46,67 +60,117 @@ pub(super) unsafe fn attend<T: Real>(
             slice(at[PAGE_TABLE], batch * shape.table_len()),
         ]
     };
-    let pages = |index: usize| &table[index * shape.table_len()..][..shape.table_len()];
-    // The place of each sequence's first query. The last is the end of those in use.
     let mut starts = vec![0];
     let sequence = |index: usize| {
         let len = |lens: &[u32], all| lens.get(index).map_or(all, |&len| len as usize);
+        let pages = &table[index * shape.table_len()..][..shape.table_len()];
         let sequence =
-            Sequence { queries: len(query_lens, queries), keys: len(key_lens, shape.keys) };
+            Sequence { queries: len(query_lens, queries), keys: len(key_lens, shape.keys), pages };
         let start = starts[index];
         let room = if shape.is_packed { sequence.queries.min(queries - start) } else { queries };
         starts.push(start + room);
-        let has_pages = || {
-            let used =
-                sequence.visible(shape, 0).start / page_len..sequence.keys.div_ceil(page_len);
-            pages(index)[used].iter().all(|&page| (page as usize) < shape.pages)
-        };
-        let fits = sequence.queries <= room && sequence.keys <= shape.keys;
-        (fits && (page_len == 0 || has_pages())).then_some(sequence)
+        let is_valid = sequence.queries <= room
+            && sequence.keys <= shape.keys
+            && sequence.pages_in_use(shape).iter().all(|&page| (page as usize) < shape.pages);
+        is_valid.then_some(sequence)
     };
-    let sequences = Vec::from_iter((0..batch).map(sequence));
+    (Vec::from_iter((0..batch).map(sequence)), starts)
+}
+
+/// Fails if the keys or the values in use overlap a block that the operation has not declared.
+///
+/// # Safety
+/// The queue contract, and all the work that this must follow has finished.
+pub(super) unsafe fn check_blocks(
+    problem: &Problem,
+    arguments: &PlanArguments,
+    declared: &[DeclaredBlocks],
+) -> Outcome {
+    let Work::Attention(shape) = &problem.work else { return Ok(()) };
+    // SAFETY: the caller's promise.
+    let (sequences, _) = unsafe { sequences(shape, &arguments.at) };
+    let pages = sequences.iter().flatten().flat_map(|sequence| sequence.pages_in_use(shape));
+    // A cache with no pages counts as one.
+    let whole = (!shape.is_paged()).then_some(&0);
+    let page_bytes = shape.key_len() * problem.b_kind.size() / shape.pages.max(1);
+    for &page in pages.chain(whole) {
+        let start = page as usize * page_bytes;
+        for DeclaredBlocks { block_bytes, used, .. } in declared {
+            let mut blocks = start / block_bytes..(start + page_bytes).div_ceil(*block_bytes);
+            if let Some(block) = blocks.find(|&block| !Bits::has(used.words(), block)) {
+                let reason = format!("attention uses page {page}, but the set lacks block {block}");
+                return Err(invalid("block set", reason));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The keys and the values are `C`s, which `widen` and then `scales` make numbers of.
+///
+/// # Safety
+/// The queue contract, and all the work that this must follow has finished. Of keys and values in
+/// pages, that need only hold for the pages that are used.
+pub(super) unsafe fn attend<T: Real, C: Pod>(
+    shape: &AttentionShape,
+    &PlanArguments { at, alpha, .. }: &PlanArguments,
+    [key_scale, value_scale]: [f32; 2],
+    widen: impl Fn(C) -> f32 + Copy + Sync,
+    out: &mut [T],
+) {
+    let &AttentionShape { heads, key_heads, dim, page_len, .. } = shape;
+    // SAFETY: the caller's promise.
+    let (sequences, starts) = unsafe { sequences(shape, &at) };
     // SAFETY: the caller's promise, and each row that is asked for lies within its operand.
-    let row = |operand: usize, number: usize| unsafe {
-        slice::<T>(at[operand] + number * dim * size_of::<T>(), dim)
+    let cached = |operand: usize, number: usize| unsafe {
+        slice::<C>(at[operand] + number * dim * size_of::<C>(), dim)
     };
 
     let rows = out.par_chunks_mut(dim).enumerate();
     rows.for_each_init(Vec::new, |scores: &mut Vec<f32>, (number, out)| {
         let (query, head) = (number / heads, number % heads);
         let index = starts.partition_point(|&start| start <= query) - 1;
-        let visible = match sequences.get(index) {
-            Some(Some(sequence)) => sequence.visible(shape, query - starts[index]),
+        let (visible, pages) = match sequences.get(index) {
+            Some(Some(sequence)) => {
+                (sequence.visible(shape, query - starts[index]), sequence.pages)
+            }
             Some(None) => return out.fill(T::narrow(f32::NAN)),
-            None => 0..0,
+            None => (0..0, &[][..]),
         };
+        if visible.is_empty() {
+            return out.fill(T::narrow(0.0));
+        }
         let place = |key: usize| {
             let token = match page_len {
                 0 => index * shape.keys + key,
-                _ => pages(index)[key / page_len] as usize * page_len + key % page_len,
+                _ => pages[key / page_len] as usize * page_len + key % page_len,
             };
             token * key_heads + head / (heads / key_heads)
         };
+        // SAFETY: as above.
+        let query = unsafe { slice::<T>(at[A] + number * dim * size_of::<T>(), dim) };
         scores.clear();
-        scores.extend(visible.clone().map(|key| alpha * dot(row(A, number), row(B, place(key)))));
+        scores.extend(
+            visible.clone().map(|key| alpha * key_scale * dot(query, cached(B, place(key)), widen)),
+        );
         let most = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let (mut sums, mut total) = ([0.0; AttentionShape::MAX_DIM], 0.0);
-        for (key, score) in visible.clone().zip(&*scores) {
+        for (key, score) in visible.zip(&*scores) {
             let weight = (score - most).exp();
             total += weight;
             sums.iter_mut()
-                .zip(row(VALUES, place(key)))
-                .for_each(|(sum, value)| *sum += weight * value.widen());
+                .zip(cached(VALUES, place(key)))
+                .for_each(|(sum, &value)| *sum += weight * widen(value));
         }
-        let total = if visible.is_empty() { 1.0 } else { total };
-        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = T::narrow(sum / total));
+        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = T::narrow(sum / total * value_scale));
     });
 }
 
-fn dot<T: Real>(a: &[T], b: &[T]) -> f32 {
+fn dot<T: Real, C: Copy>(a: &[T], b: &[C], widen: impl Fn(C) -> f32) -> f32 {
     let (mut sums, (a, a_rest), (b, b_rest)) =
         ([0.0; LANES], a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-    let mut add = |a: &[T], b: &[T]| {
-        sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum += a.widen() * b.widen());
+    let mut add = |a: &[T], b: &[C]| {
+        sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), &b)| *sum += a.widen() * widen(b));
     };
     a.iter().zip(b).for_each(|(a, b)| add(a, b));
     add(a_rest, b_rest);

@@ -122,9 +122,12 @@ impl Cpu {
                         }
                     }
                 }
-                Operation::Library { ref plan, alpha, beta } => {
+                Operation::Library { ref plan, alpha, beta, ref blocks } => {
                     let problem = &plan.0.cpu()?.problem;
                     let arguments = PlanArguments::new(problem, at, alpha, beta);
+                    if let Some(blocks) = blocks {
+                        super::attention::check_blocks(problem, &arguments, blocks)?;
+                    }
                     self.run_in_pool("library", || library::solve(problem, &arguments))
                 }
                 Operation::Collective { ref member, call, offsets } => {

@@ -95,7 +95,19 @@ unsafe fn solve_as<T: math::Real>(problem: &Problem, arguments: &PlanArguments) 
             Work::Conv(shape) => math::conv2d(shape, a(), b(), epilogue, out),
             Work::ConvData(shape) => math::conv2d_backward_data(shape, a(), b(), out),
             Work::ConvFilter(shape) => math::conv2d_backward_filter(shape, a(), b(), out),
-            Work::Attention(shape) => attention::attend(shape, arguments, out),
+            Work::Attention(shape) if problem.scaled => {
+                let scales = [SCALE_A, SCALE_B].map(|operand| slice::<f32>(at[operand], 1)[0]);
+                let table: [f32; 256] =
+                    std::array::from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f32());
+                attention::attend(
+                    shape,
+                    arguments,
+                    scales,
+                    |bits: u8| table[usize::from(bits)],
+                    out,
+                )
+            }
+            Work::Attention(shape) => attention::attend(shape, arguments, [1.0; 2], T::widen, out),
         }
     }
 }

@@ -324,16 +324,25 @@ mod tests {
         let compiler = libraries::nvrtc(&crate::Config::from_env().unwrap().library_path).unwrap();
         assert_eq!(compiler.version, [12, 0]);
         let read = |file: &str| std::fs::read_to_string(format!("{FOLDER}/{file}")).unwrap();
-        let tiled = "elements.cuh tensor_cores.cuh sequences.cuh tiled.cu";
-        for (name, files, options) in [
-            ("builtin", "builtin.cu", "-arch=compute_52"),
-            ("plain", "elements.cuh finish.cuh plain.cu", "-arch=compute_52"),
-            ("attention", "elements.cuh sequences.cuh attention.cu", "-arch=compute_52"),
-            ("short", "elements.cuh tensor_cores.cuh finish.cuh short.cu", "-arch=compute_80"),
-            ("tiled_64", tiled, "-arch=compute_80 -DDIM=64"),
-            ("tiled_128", tiled, "-arch=compute_80 -DDIM=128"),
-            ("tiled_256", tiled, "-arch=compute_80 -DDIM=256"),
-        ] {
+        let tiled = [(1, 128), (1, 256), (2, 64), (2, 128), (2, 256), (4, 128), (4, 256)].map(
+            |(bytes, dim)| {
+                let files = "elements.cuh tensor_cores.cuh sequences.cuh caches.cuh tiled.cu";
+                (
+                    format!("tiled_{bytes}_{dim}"),
+                    files,
+                    format!("-arch=compute_80 -DBYTES={bytes} -DDIM={dim}"),
+                )
+            },
+        );
+        let others = [
+            ("builtin", "builtin.cu", 52),
+            ("plain", "elements.cuh finish.cuh plain.cu", 52),
+            ("attention", "elements.cuh sequences.cuh attention.cu", 52),
+            ("short", "elements.cuh tensor_cores.cuh finish.cuh short.cu", 80),
+        ];
+        let others =
+            others.map(|(name, files, gpu)| (name.into(), files, format!("-arch=compute_{gpu}")));
+        for (name, files, options) in others.into_iter().chain(tiled) {
             let source = read("common.cuh") + &String::from_iter(files.split(' ').map(read));
             let options = Vec::from_iter(options.split(' ').chain(["--std=c++17"]).map(Into::into));
             let program =

@@ -127,7 +127,7 @@ fn for_each_node(gpu: &Gpu, step: &Step, body: impl FnMut(Code, Content) -> Outc
             Operation::Builtin(ref work) => nodes.builtin(work, at),
             // The driver's copy nodes must not outlive their allocations, and a chain may.
             Operation::Copy { bytes, .. } => nodes.copy_by_kernel(at[0], at[1], bytes),
-            Operation::Library { ref plan, alpha, beta } => {
+            Operation::Library { ref plan, alpha, beta, .. } => {
                 let arguments = PlanArguments::new(&plan.request().problem, at, alpha, beta);
                 let plan = plan.0.cuda()?;
                 if let Some(own) = plan.own() {

@@ -43,7 +43,7 @@ impl Queue {
                     }
                     self.launch(function.0.cuda()?, grid, &pointers)?;
                 }
-                Operation::Library { ref plan, alpha, beta } => {
+                Operation::Library { ref plan, alpha, beta, .. } => {
                     let arguments = PlanArguments::new(&plan.request().problem, at, alpha, beta);
                     plan.0.cuda()?.execute(self, &arguments)?;
                 }

@@ -192,10 +192,18 @@ impl Program {
 fn with_blocks<'a>(step: &'a Step, choices: &Choices) -> Cow<'a, Operation> {
     let mut operation = Cow::Borrowed(&step.operation);
     for &(operand, paged) in &step.paged {
-        if let Some(choice) = choices.get(paged.selection)
-            && let Operation::Launch(launch) = operation.to_mut()
-        {
-            launch.arguments.set_blocks(operand, choice.used.words(), choice.written.words());
+        let Some(choice) = choices.get(paged.selection) else { continue };
+        match operation.to_mut() {
+            Operation::Launch(launch) => {
+                launch.arguments.set_blocks(operand, choice.used.words(), choice.written.words());
+            }
+            Operation::Library { blocks: Some(blocks), .. } => {
+                let mut all = blocks.to_vec();
+                let own = all.iter_mut().filter(|one| one.operand == operand);
+                own.for_each(|one| one.used = choice.used.clone());
+                *blocks = Shared::new(all);
+            }
+            _ => {}
         }
     }
     operation

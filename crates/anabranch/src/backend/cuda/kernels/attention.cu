@@ -26,6 +26,7 @@ __device__ u64 token_of(const Attention& a, u64 sequence, u64 key) {
 }
 
 // A warp finds the results of one query and head. Each lane scores one of 32 keys, and then sums its own elements of their values.
+// `T` is the type of the cache.
 template <class T> __device__ void attend_as(const Attention& a, u64 row, float (&sums)[PER_LANE]) {
     typedef const typename T::Bits* Values;
     const u32 lane = threadIdx.x % 32;
@@ -39,8 +40,8 @@ template <class T> __device__ void attend_as(const Attention& a, u64 row, float 
         // The lanes past the end take the last key again.
         u64 place = (token_of(a, sequence.index, min(first + lane, end - 1)) * a.key_heads + head) * a.dim;
         float score = 0;
-        for (u32 i = 0; i < a.dim; i++) score += T::widen(Values(a.q)[row * a.dim + i]) * T::widen(Values(a.k)[place + i]);
-        score *= a.scale;
+        for (u32 i = 0; i < a.dim; i++) score += Elements{(u64)a.q, a.out.kind}.get(row * a.dim + i) * T::widen(Values(a.k)[place + i]);
+        score *= a.score_factor();
         float higher = fmaxf(most, score);
         for (int step = 16; step > 0; step /= 2) higher = fmaxf(higher, __shfl_xor_sync(~0u, higher, step));
         float own_weight = expf(score - higher), decay = expf(most - higher);
@@ -55,13 +56,14 @@ template <class T> __device__ void attend_as(const Attention& a, u64 row, float 
                 if (lane + 32 * i < a.dim) sums[i] += weight * T::widen(value[lane + 32 * i]);
         }
     }
-    for (float& sum : sums) sum = end ? sum / total : is_valid ? 0 : not_a_number();
+    for (float& sum : sums) sum = end ? sum / total * a.value_factor() : is_valid ? 0 : not_a_number();
 }
 
 // Calls `visit` with the place and the value of each of this lane's results in a row.
 template <class Visit> __device__ void attend_row(const Attention& a, u64 row, Visit visit) {
     float sums[PER_LANE];
-    a.out.kind == FLOAT ? attend_as<F32>(a, row, sums) : a.out.kind == HALF ? attend_as<F16>(a, row, sums) : attend_as<Bf16>(a, row, sums);
+    if (a.key_scale) attend_as<E4m3>(a, row, sums);
+    else a.out.kind == FLOAT ? attend_as<F32>(a, row, sums) : a.out.kind == HALF ? attend_as<F16>(a, row, sums) : attend_as<Bf16>(a, row, sums);
     for (int i = 0; i < PER_LANE; i++)
         if (threadIdx.x % 32 + 32 * i < a.dim) visit(row * a.dim + threadIdx.x % 32 + 32 * i, sums[i]);
 }

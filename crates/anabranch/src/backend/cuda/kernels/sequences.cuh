@@ -7,11 +7,15 @@ struct Attention {
     const void *q, *k, *v;
     Elements out;
     const u32 *query_lens, *key_lens, *table;
+    // What the elements of a cache in E4M3 are multiplied by.
+    const float *key_scale, *value_scale;
     float scale;
     // Into how many parts a sequence's keys may be split, and the workspace for their results.
     u32 parts;
     float* partial;
 
+    __device__ float score_factor() const { return key_scale ? scale * *key_scale : scale; }
+    __device__ float value_factor() const { return value_scale ? *value_scale : 1; }
     __device__ u64 rows() const { return (is_packed ? 1 : batch) * queries * heads; }
 };
 

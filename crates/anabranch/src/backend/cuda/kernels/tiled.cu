@@ -1,43 +1,25 @@
-// Attention on tensor cores, for compute capability 8.0 and heads of up to DIM elements, in steps of 8.
-// It ships as a PTX file for each DIM, for `bf16`. Replacing that word in the text gives the kernel for `f16`.
+// Attention on tensor cores, for compute capability 8.0. It ships as a PTX file for each size of the cache's elements
+// and each longest head, DIM. Those for 16-bit queries are for `bf16`. Replacing that word in the text gives `f16`.
 //
-// A row is one query of one head. The rows that share a head of keys lie together, and a block takes up to
-// 64 of them, so it reads each key once for all. Keys and values pass through a ring in shared memory, in
-// tiles of 64. Each warp has 16 of the rows, or, if there are no more than 16, a quarter of each tile.
-// Keys that no row sees are never read. `plan/attention/tiled.rs` mirrors the constants.
+// A row is one query of one head. The rows that share a head of keys lie together, and a block takes a run of them,
+// so it reads each key once for all. Keys and values pass through a ring in shared memory, in tiles of 64. Each warp
+// has 16 of the rows, or, if there are no more than 16, a quarter of each tile. Keys that no row of the block sees are
+// never read. `plan/attention/tiled.rs` mirrors the constants.
 
-constexpr u32 THREADS = 128, ROWS = 64, TILE = 64;
-// A slot of the ring has a tile's keys or its values, in chunks of 16 bytes.
-constexpr u32 CHUNKS = DIM / 8, SLOT_BYTES = TILE * DIM * 2, SLOTS = DIM == 64 ? 6 : DIM == 128 ? 4 : 3;
+constexpr u32 THREADS = 128, ROWS = BYTES == 4 ? 16 : 64;
+// A slot of the ring has a tile's keys or its values.
+constexpr u32 SLOTS = SLOT_BYTES == 8 << 10 ? 6 : SLOT_BYTES == 16 << 10 ? (DIM == 256 ? 5 : 4) : SLOT_BYTES == 32 << 10 ? 3 : 2;
 // A part of a sequence has at least so many tiles.
 constexpr u32 FEWEST_TILES = 2;
 constexpr u32 NO_TOKEN = ~0u;
 
 // In the end the ring's memory takes each warp's rows: their sums, their greatest scores and their total weights.
 constexpr u32 STRIDE = DIM + 8, MOST = DIM, TOTAL = DIM + 1;
-extern __shared__ __align__(128) float shared[];
+static_assert(4 * 64 * STRIDE <= SLOTS * SLOT_BYTES);
 
 __device__ float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
-}
-__device__ u32 pack(float low, float high) {
-    u32 both;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    return both;
-}
-template <bool TRANSPOSED> __device__ void load_matrices(u32 (&b)[4], u32 address) {
-    if (TRANSPOSED)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(address) : "memory");
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(address) : "memory");
-}
-
-// The chunks of neighbouring keys are permuted differently, so that a matrix of them lies in all banks.
-__device__ u32 chunk_at(u32 slot, u32 key, u32 chunk) {
-    return (u32)__cvta_generic_to_shared(shared) + slot * SLOT_BYTES + key * DIM * 2 + (chunk ^ key % 8) * 16;
 }
 
 // What one block does: some rows of a sequence, on one head of keys, for the keys from `first` up to `end`.
@@ -73,63 +55,63 @@ struct Loader {
     }
 
     __device__ void load(bool is_values) {
-        const u32 lane = threadIdx.x % 32, chunk = lane % CHUNKS, token_bytes = a.key_heads * a.dim * 2;
-        const bool is_used = chunk * 8 < a.dim;
-        const char* start = (const char*)(is_values ? a.v : a.k) + (task.key_head * a.dim + is_used * chunk * 8) * 2;
+        const u32 head_bytes = a.dim * BYTES, token_bytes = a.key_heads * head_bytes;
+        const char* start = (const char*)(is_values ? a.v : a.k) + task.key_head * head_bytes;
 #pragma unroll
-        for (u32 row = 0; row < 16; row += 32 / CHUNKS) {
-            const u32 own = row + lane / CHUNKS, from = __shfl_sync(~0u, token, own);
-            const bool exists = is_used && from != NO_TOKEN;
-            // With a size of 0 this reads nothing, and stores zeros.
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(chunk_at(slot, threadIdx.x / 32 * 16 + own, chunk)),
-                         "l"(start + (u64)(exists ? from : 0) * token_bytes), "r"(exists ? 16 : 0) : "memory");
+        for (u32 first = 0; first < 16 * CHUNKS; first += 32) {
+            constexpr u32 ACROSS = CHUNKS < 32 ? CHUNKS : 32;
+            const u32 own = first / CHUNKS + lane() / ACROSS, chunk = first % CHUNKS + lane() % ACROSS, from = __shfl_sync(~0u, token, own);
+            const bool exists = 16 * chunk < head_bytes && from != NO_TOKEN;
+            start_copy(chunk_at(slot, threadIdx.x / 32 * 16 + own, chunk), start + (exists ? (u64)from * token_bytes + 16 * chunk : 0), exists);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        end_group_of_copies();
         slot = slot + 1 == SLOTS ? 0 : slot + 1;
         if (is_values) key += TILE, token = find_token();
     }
 
     // Waits for the oldest slot and gives it, once the one that was used last is being filled again.
     template <bool IS_NARROW> __device__ u32 next(bool is_values) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 2) : "memory");
+        wait_for_copies<SLOTS - 2>();
         IS_NARROW ? __syncwarp() : __syncthreads();
         load(is_values == (SLOTS % 2 == 1));
         return slot;
     }
 };
 
-// Leaves this warp's rows in shared memory. A lane has parts of two rows, eight apart, as the tensor cores do.
+// Leaves this warp's rows in shared memory.
 template <bool IS_NARROW> __device__ void sum_rows(const Attention& a, const Task& task, Loader& loader) {
     constexpr u32 STEPS = IS_NARROW ? 1 : TILE / 16;
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, own_keys = IS_NARROW ? 16 * warp : 0;
-    u32 q[DIM / 16][4], first[2], end[2];
-    float sums[DIM / 8][4] = {}, most[2] = {least_score(), least_score()}, total[2] = {};
+    const u32 lane = ::lane(), warp = threadIdx.x / 32, own_keys = IS_NARROW ? 16 * warp : 0;
+    Queries q;
+    Sums sums = {};
+    u32 first[2], end[2];
+    float most[2] = {least_score(), least_score()}, total[2] = {};
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
         const u32 row = (IS_NARROW ? 0 : 16 * warp) + lane / 4 + 8 * half, query = task.query(row);
         first[half] = task.sequence.first_key(a, query), end[half] = min(task.sequence.end_key(a, query), task.end);
-        const u32* pairs = (const u32*)a.q + task.place(a, row) * a.dim / 2 + lane % 4;
+        const u32 len = BYTES == 4 ? a.dim : a.dim / 2, *words = (const u32*)a.q + task.place(a, row) * len;
 #pragma unroll
-        for (u32 chunk = 0; chunk < CHUNKS; chunk++)
-            q[chunk / 2][chunk % 2 * 2 + half] = end[half] && chunk * 8 < a.dim ? pairs[4 * chunk] : 0;
+        for (u32 i = 0; i < WORDS; i++) q[i / 2][i % 2 * 2 + half] = end[half] && query_word(i) < len ? words[query_word(i)] : 0;
     }
-    const float scale = a.scale * 1.44269504f;
+    const float scale = a.score_factor() * 1.44269504f;
 
     for (u32 tile = task.first; tile < task.end; tile += TILE) {
         u32 slot = loader.next<IS_NARROW>(false), b[4];
-        float scores[2 * STEPS][4] = {};
+        Scores scores[STEPS] = {};
 #pragma unroll
-        for (u32 i = 0; i < DIM / 16; i++)
+        for (u32 pair = 0; pair < CHUNKS / 2; pair++)
 #pragma unroll
             for (u32 step = 0; step < STEPS; step++) {
-                load_matrices<false>(b, chunk_at(slot, own_keys + 16 * step + lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
-                multiply_add(scores[2 * step], q[i], b[0], b[1]), multiply_add(scores[2 * step + 1], q[i], b[2], b[3]);
+                load_matrices<false>(b, chunk_at(slot, own_keys + 16 * step + lane / 16 * 8 + lane % 8, 2 * pair + lane / 8 % 2));
+                add_scores(scores[step], q, pair, b);
             }
 
-        u32 weights[STEPS][4];
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
-            const auto score = [&](u32 i) -> float& { return scores[i / 2][2 * half + i % 2]; };
+            const auto score = [&](u32 i) -> float& { return scores[i / 4][i / 2 % 2][2 * half + i % 2]; };
+#pragma unroll
+            for (u32 i = 0; i < 4 * STEPS; i++) score(i) *= scale;
             if (tile < first[half] || tile + TILE > end[half])
 #pragma unroll
                 for (u32 i = 0; i < 4 * STEPS; i++) {
@@ -138,35 +120,28 @@ template <bool IS_NARROW> __device__ void sum_rows(const Attention& a, const Tas
                 }
             float higher = most[half];
 #pragma unroll
-            for (u32 i = 0; i < 4 * STEPS; i++) higher = fmaxf(higher, score(i) *= scale);
+            for (u32 i = 0; i < 4 * STEPS; i++) higher = fmaxf(higher, score(i));
             for (u32 step = 1; step < 4; step *= 2) higher = fmaxf(higher, __shfl_xor_sync(~0u, higher, step));
             const float decay = power_of_two(most[half] - higher);
             most[half] = higher, total[half] *= decay;
 #pragma unroll
             for (u32 i = 0; i < 4 * STEPS; i++) total[half] += score(i) = power_of_two(score(i) - higher);
 #pragma unroll
-            for (u32 i = 0; i < 2 * STEPS; i++) weights[i / 2][i % 2 * 2 + half] = pack(score(2 * i), score(2 * i + 1));
-#pragma unroll
             for (auto& sum : sums) sum[2 * half] *= decay, sum[2 * half + 1] *= decay;
         }
 
         slot = loader.next<IS_NARROW>(true);
 #pragma unroll
-        for (u32 step = 0; step < STEPS; step++)
-#pragma unroll
-            for (u32 i = 0; i < DIM / 16; i++) {
-                load_matrices<true>(b, chunk_at(slot, own_keys + 16 * step + lane % 16, 2 * i + lane / 16));
-                multiply_add(sums[2 * i], weights[step], b[0], b[1]), multiply_add(sums[2 * i + 1], weights[step], b[2], b[3]);
-            }
+        for (u32 step = 0; step < STEPS; step++) add_values(sums, scores[step], slot, own_keys + 16 * step);
     }
 
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_copies<0>();
     __syncthreads();
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
         float* row = shared + (16 * warp + lane / 4 + 8 * half) * STRIDE;
 #pragma unroll
-        for (u32 i = 0; i < CHUNKS; i++) ((float2*)row)[4 * i + lane % 4] = {sums[i][2 * half], sums[i][2 * half + 1]};
+        for (u32 i = 0; i < DIM / 4; i++) row[sum_column(i / 2, i % 2)] = sums[i / 2][2 * half + i % 2];
         for (u32 step = 1; step < 4; step *= 2) total[half] += __shfl_xor_sync(~0u, total[half], step);
         if (lane % 4 == 0) row[MOST] = most[half], row[TOTAL] = total[half];
     }
@@ -200,14 +175,16 @@ __device__ float* logarithms(const Attention& a) { return a.partial + a.rows() *
 __device__ u32* part_counts(const Attention& a) { return (u32*)(logarithms(a) + a.rows() * a.parts); }
 
 __device__ void store(const Attention& a, u64 place, u32 column, float4 x) {
-    ((uint2*)a.out.address)[(place * a.dim + column) / 4] = {pack(x.x, x.y), pack(x.z, x.w)};
+    const u64 index = (place * a.dim + column) / 4;
+    if (BYTES == 4) ((float4*)a.out.address)[index] = x;
+    else ((uint2*)a.out.address)[index] = {pack(x.x, x.y), pack(x.z, x.w)};
 }
 __device__ void add_scaled(float4& sum, float weight, float4 x) {
     sum.x += weight * x.x, sum.y += weight * x.y, sum.z += weight * x.z, sum.w += weight * x.w;
 }
 
 // There is a block for each run of rows, part and head of keys. The head changes fastest, so that neighbours read whole tokens.
-extern "C" __global__ void __launch_bounds__(THREADS, DIM == 256 ? 2 : 3) attend_in_tiles(const __grid_constant__ Attention a) {
+extern "C" __global__ void __launch_bounds__(THREADS, DIM == 256 || BYTES == 4 ? 2 : 3) attend_in_tiles(const __grid_constant__ Attention a) {
     const u32 key_heads = a.key_heads, group = (u32)a.heads / key_heads, part = blockIdx.x / key_heads % a.parts;
     u32 run = blockIdx.x / key_heads / a.parts;
     const u32 runs = (a.queries * group + ROWS - 1) / ROWS, index = a.is_packed ? 0 : run / runs;
@@ -227,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM == 256 ? 2 : 3) attend
 #pragma unroll 1
     for (u32 slot = 0; slot < SLOTS - 1; slot++) loader.load(slot % 2);
     // The parts of a lone query read all its pages between them, and a NaN in one spreads when they are joined.
-    const bool is_lone = sequence.room == 1 && used, is_narrow = used <= 16;
+    const bool is_lone = sequence.room == 1 && used, is_narrow = ROWS == 16 || used <= 16;
     const bool has_pages = is_lone || sequence.has_its_pages(a, threadIdx.x, THREADS);
     is_narrow ? sum_rows<true>(a, task, loader) : sum_rows<false>(a, task, loader);
     const bool is_valid = __syncthreads_and(has_pages && !loader.has_bad_page) && sequence.is_valid;
@@ -253,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM == 256 ? 2 : 3) attend
             total += weight * own[TOTAL], add_scaled(sum, weight, *(const float4*)(own + column));
         }
         // A part may have no key that the row sees.
-        add_scaled(result, !is_valid ? not_a_number() : is_split && total == 0 ? 0 : 1 / total, sum);
+        add_scaled(result, !is_valid ? not_a_number() : is_split && total == 0 ? 0 : a.value_factor() / total, sum);
         if (!is_split) {
             store(a, place, column, result);
             continue;
@@ -266,7 +243,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM == 256 ? 2 : 3) attend
 // A warp joins the parts of 32 elements of a row. Each quarter of it takes every fourth part.
 KERNEL join_parts(Attention a) {
     constexpr u32 AT_ONCE = 9;
-    const u32 lane = threadIdx.x % 32;
+    const u32 lane = ::lane();
     EACH(thread, a.rows() * DIM) {
         const u64 place = thread / DIM;
         const u32 parts = part_counts(a)[place], column = thread % DIM / 32 * 32 + lane % 8 * 4;

@@ -10,15 +10,20 @@ use crate::backend::{Problem, Work};
 use crate::base::error::Outcome;
 use crate::base::shape::ElementKind;
 
-/// Shipped PTX for `bf16`, and its two kernels. The driver compiles each only when it is needed.
-const MODULES: [(&str, [&str; 2]); 4] = [
-    (include_str!("../kernels/short.ptx"), ["multiply_8_rows", "multiply_16_rows"]),
-    (include_str!("../kernels/tiled_64.ptx"), ["attend_in_tiles", "join_parts"]),
-    (include_str!("../kernels/tiled_128.ptx"), ["attend_in_tiles", "join_parts"]),
-    (include_str!("../kernels/tiled_256.ptx"), ["attend_in_tiles", "join_parts"]),
+/// Shipped PTX, in which 16-bit numbers are `bf16`. The driver compiles each only when it is needed. Those
+/// for attention are in the order of its [size classes](Tiles::size_class).
+const MODULES: [&str; 8] = [
+    include_str!("../kernels/short.ptx"),
+    include_str!("../kernels/tiled_1_128.ptx"),
+    include_str!("../kernels/tiled_1_256.ptx"),
+    include_str!("../kernels/tiled_2_64.ptx"),
+    include_str!("../kernels/tiled_2_128.ptx"),
+    include_str!("../kernels/tiled_2_256.ptx"),
+    include_str!("../kernels/tiled_4_128.ptx"),
+    include_str!("../kernels/tiled_4_256.ptx"),
 ];
 
-/// The kernels of each module, for `bf16` and for `f16`.
+/// The two kernels of each module, as it is shipped and for `f16`.
 pub(in crate::backend::cuda) type Loaded = [[OnceLock<[Function; 2]>; 2]; MODULES.len()];
 
 pub(crate) struct Own {
@@ -34,12 +39,9 @@ impl Own {
         problem: &Problem,
         has_workspace: bool,
     ) -> Outcome<Option<Self>> {
-        let is_narrow = match problem.kind {
-            ElementKind::Bf16 => !context.without.bf16,
-            kind => kind == ElementKind::F16,
-        };
+        let lacks_type = problem.kind == ElementKind::Bf16 && context.without.bf16;
         let tiles = match &problem.work {
-            _ if !is_narrow || context.properties.capability < (8, 0) => return Ok(None),
+            _ if lacks_type || context.properties.capability < (8, 0) => return Ok(None),
             Work::Matmul(shape) if short::suits(shape, problem) => None,
             Work::Attention(shape) => {
                 match Tiles::new(&context.properties, shape, problem, has_workspace) {
@@ -84,8 +86,11 @@ impl Context {
         if let Some(kernels) = slot.get() {
             return Ok(kernels);
         }
-        let (ptx, [first, second]) = MODULES[module];
-        let text = ptx.replace("bf16", if is_f16 { "f16" } else { "bf16" }) + "\0";
+        let [first, second] = match module {
+            0 => ["multiply_8_rows", "multiply_16_rows"],
+            _ => ["attend_in_tiles", "join_parts"],
+        };
+        let text = MODULES[module].replace("bf16", if is_f16 { "f16" } else { "bf16" }) + "\0";
         // SAFETY: the image is terminated text.
         let module = unsafe { self.module("tensor cores", text.as_bytes())? };
         let kernels = [self.function(&module, first)?, self.function(&module, second)?];

@@ -7,13 +7,15 @@ use crate::backend::cuda::{Function, Launcher};
 use crate::backend::library::{A, B, PlanArguments};
 use crate::base::error::{Outcome, unsupported};
 use crate::base::grid::Grid;
-use crate::base::shape::MatmulShape;
+use crate::base::shape::{ElementKind, MatmulShape};
 
 const MOST_ROWS: usize = 16;
 /// The columns of the result that a block takes.
 const COLUMNS: usize = 16;
-/// The elements that a lane loads at once.
-const RUN: usize = 8;
+/// The elements that a lane copies at once.
+const CHUNK: usize = 8;
+/// The rings of a block's warps, for up to 8 rows and for more.
+const SHARED_BYTES: [usize; 2] = [72 << 10, 64 << 10];
 
 /// The kernels' struct of the same name.
 #[repr(C)]
@@ -21,17 +23,18 @@ struct Factors {
     addresses: [usize; 2],
     leading: [usize; 2],
     strides: [usize; 2],
-    runs: usize,
+    chunks: usize,
 }
 
 pub(super) fn suits(shape: &MatmulShape, problem: &Problem) -> bool {
     let MatmulShape { m, n, k, batch, a, b, .. } = *shape;
     let steps = [k, a.leading, b.leading].into_iter();
     let strides = [a.stride, b.stride].into_iter().filter(|_| batch > 1);
-    m <= MOST_ROWS
+    matches!(problem.kind, ElementKind::F16 | ElementKind::Bf16)
+        && m <= MOST_ROWS
         && shape.transpose_b
         && !shape.transpose_a
-        && steps.chain(strides).all(|step| step.is_multiple_of(RUN))
+        && steps.chain(strides).all(|step| step.is_multiple_of(CHUNK))
         && problem.alignments[A].min(problem.alignments[B]) >= 16
         && n.max(k) <= i32::MAX as usize
         && batch <= 65_535
@@ -50,12 +53,13 @@ pub(super) unsafe fn multiply(
     let shape = problem.work.as_matmul().ok_or_else(|| unsupported("this is no product"))?;
     let factors = Factors {
         addresses: [A, B].map(|operand| arguments.at[operand]),
-        leading: [shape.a, shape.b].map(|matrix| matrix.leading / RUN),
-        strides: [shape.a, shape.b].map(|matrix| matrix.stride / RUN),
-        runs: shape.k / RUN,
+        leading: [shape.a, shape.b].map(|matrix| matrix.leading / CHUNK),
+        strides: [shape.a, shape.b].map(|matrix| matrix.stride / CHUNK),
+        chunks: shape.k / CHUNK,
     };
+    let (which, finish) = (usize::from(shape.m > 8), Finish::new(problem, arguments));
     let grid = Grid::new([shape.n.div_ceil(COLUMNS), shape.batch, 1], [256, 1, 1]);
-    let (kernel, finish) = (&kernels[usize::from(shape.m > 8)], Finish::new(problem, arguments));
+    let (kernel, grid) = (&kernels[which], grid.with_shared_bytes(SHARED_BYTES[which]));
     // SAFETY: the caller's promise.
     unsafe { launch!(launcher, kernel, grid, factors, finish) }
 }

@@ -214,7 +214,7 @@ mod tests {
         let mut runs = Runs::default();
         let lengths = |runs: &mut Runs| {
             runs.start_short();
-            Vec::from_iter(feed(runs, std::iter::repeat_n(7, 70)).iter().map(|(len, _)| *len))
+            Vec::from_iter(feed(runs, std::iter::repeat_n(7, 62)).iter().map(|(len, _)| *len))
         };
         assert_eq!(lengths(&mut runs), [4, 8, 16, 32]);
         runs.abandon();

@@ -9,7 +9,9 @@ use super::kernels::{Elements, Kernel, Runner};
 use super::sample::Comparison;
 use crate::backend::Problem;
 use crate::backend::cuda::builtin::{covering, launch};
-use crate::backend::library::{A, B, KEY_LENS, OUT, PAGE_TABLE, PlanArguments, QUERY_LENS, VALUES};
+use crate::backend::library::{
+    A, B, KEY_LENS, OUT, PAGE_TABLE, PlanArguments, QUERY_LENS, SCALE_A, SCALE_B, VALUES,
+};
 use crate::base::error::Outcome;
 use crate::base::shape::{AttentionShape, ElementKind};
 
@@ -35,6 +37,7 @@ pub(super) struct Parameters {
     inputs: [usize; 3],
     out: Elements,
     indices: [usize; 3],
+    scales: [usize; 2],
     scale: f32,
     parts: u32,
     workspace: usize,
@@ -44,6 +47,7 @@ pub(super) struct Parameters {
 /// unused keys by zero, so it gets only dense shapes.
 pub(super) fn is_trusted(shape: &AttentionShape, problem: &Problem) -> bool {
     problem.kind != ElementKind::F32
+        && !problem.scaled
         && !shape.is_indirect()
         && shape.window == 0
         && shape.queries >= FEWEST_QUERIES
@@ -78,6 +82,7 @@ impl Parameters {
             inputs: [A, B, VALUES].map(address),
             out: Elements::new(address(OUT), problem.result_kind),
             indices: [QUERY_LENS, KEY_LENS, PAGE_TABLE].map(address),
+            scales: [SCALE_A, SCALE_B].map(address),
             scale: arguments.alpha,
             parts: 1,
             workspace: arguments.workspace,

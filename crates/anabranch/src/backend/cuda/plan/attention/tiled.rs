@@ -10,10 +10,10 @@ use crate::base::grid::Grid;
 use crate::base::shape::AttentionShape;
 
 const THREADS: usize = 128;
-const ROWS: usize = 64;
 const TILE: usize = 64;
-/// The longest head of each module, and the slots of its ring.
-const SIZE_CLASSES: [(usize, usize); 3] = [(64, 6), (128, 4), (256, 3)];
+/// For each module: the size of the cache's elements, the longest head, and the slots of the ring.
+const SIZE_CLASSES: [(usize, usize, usize); 7] =
+    [(1, 128, 6), (1, 256, 5), (2, 64, 6), (2, 128, 4), (2, 256, 3), (4, 128, 3), (4, 256, 2)];
 /// What the kernel has besides the ring.
 const STATIC_SHARED_BYTES: usize = 128;
 
@@ -40,13 +40,15 @@ impl Tiles {
         has_workspace: bool,
     ) -> Option<Self> {
         let &AttentionShape { batch, keys, key_heads, dim, .. } = shape;
-        let size_class = SIZE_CLASSES.iter().position(|&(longest, _)| dim <= longest)?;
-        let (longest, slots) = SIZE_CLASSES[size_class];
-        let shared_bytes = slots * TILE * longest * 2;
+        let (element, is_wide) = (problem.b_kind.size(), problem.kind.size() == 4);
+        let size_class =
+            SIZE_CLASSES.iter().position(|class| class.0 == element && dim <= class.1)?;
+        let (_, longest, slots) = SIZE_CLASSES[size_class];
+        let (shared_bytes, run) = (slots * TILE * longest * element, if is_wide { 16 } else { 64 });
         let (token_len, rows) = (key_heads * dim, shape.queries * (shape.heads / key_heads));
         let (runs, busy_runs) = match shape.is_packed {
-            true => (batch + 1 + rows / ROWS, batch.max(rows.div_ceil(ROWS))),
-            false => (batch * rows.div_ceil(ROWS), batch * rows.div_ceil(ROWS)),
+            true => (batch + 1 + rows / run, batch.max(rows.div_ceil(run))),
+            false => (batch * rows.div_ceil(run), batch * rows.div_ceil(run)),
         };
 
         let seen = if shape.window > 0 { keys.min(shape.window) } else { keys };
@@ -59,11 +61,12 @@ impl Tiles {
         let workspace_bytes = if parts > 1 { 4 * all_rows * (1 + parts * (dim + 1)) } else { 0 };
 
         let blocks = runs * key_heads * parts;
-        let fits = dim.is_multiple_of(8)
+        let fits = (dim * element).is_multiple_of(16)
+            && is_wide == (element == 4)
             && [A, B, VALUES, OUT].iter().all(|&operand| problem.alignments[operand] >= 16)
             && shared_bytes + STATIC_SHARED_BYTES <= gpu.max_shared_bytes as usize
             && (1..u32::MAX as usize).contains(&(shape.key_len() / token_len))
-            && blocks.max(rows).max(token_len) <= i32::MAX as usize;
+            && blocks.max(rows).max(token_len * element) <= i32::MAX as usize;
         let grid = Grid::new([blocks, 1, 1], [THREADS, 1, 1]).with_shared_bytes(shared_bytes);
         fits.then_some(Self { size_class, workspace_bytes, parts, grid })
     }
@@ -80,7 +83,7 @@ impl Tiles {
     ) -> Outcome {
         let parameters =
             Parameters { parts: self.parts as u32, ..Parameters::new(shape, problem, arguments) };
-        let joining = launcher.resident(parameters.rows() * SIZE_CLASSES[self.size_class].0);
+        let joining = launcher.resident(parameters.rows() * SIZE_CLASSES[self.size_class].1);
         // SAFETY: the caller's promise.
         unsafe {
             launch!(launcher, attend, self.grid, parameters)?;
