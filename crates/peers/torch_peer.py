@@ -374,12 +374,42 @@ def short_products() -> Sampler:
     return in_a_graph(step)
 
 
+def new_rows() -> Sampler:
+    """The host's median time for a layer's products at eight row counts that are new."""
+    layer = [(3072, 2048, False), (2048, 2048, True), (16384, 2048, False), (2048, 8192, True)]
+    inputs, weights, out = (
+        torch.ones(size, device=DEVICE, dtype=torch.bfloat16)
+        for size in (4096 * 8192, 16384 * 2048, 4096 * 16384)
+    )
+    counts = (17 + turn * 1237 % 4080 for turn in range(4080))
+
+    def call(m: int, n: int, k: int, has_residual: bool) -> float:
+        x, w = inputs[: m * k].view(m, k), weights[: n * k].view(n, k).T
+        y = out[: m * n].view(m, n).fill_(1024)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        if has_residual:
+            y.addmm_(x, w)
+        else:
+            torch.mm(x, w, out=y)
+        elapsed = time.perf_counter() - start
+        require(y[-1, -1].item() == k + 1024 * has_residual, "product")
+        return elapsed * 1e6
+
+    def sample() -> float:
+        rows = [next(counts) for _ in range(8)]
+        times = sorted(call(m, *product) for m in rows for product in layer)
+        return times[len(times) // 2]
+
+    return sample
+
+
 def prepare(row: str) -> Sampler:
     if row.startswith("decode_attention_"):
         batch = int(row.removeprefix("decode_attention_"))
         return decode_attention(batch, {1: 32768, 8: 4096, 256: 1024}[batch])
     served = (decode_1b, decode_135m, load_weights, matmul_fp8, attention)
-    for make in (*served, ragged_attention, short_products):
+    for make in (*served, ragged_attention, short_products, new_rows):
         if row == make.__name__:
             return make()
     if row == "train_step":

@@ -143,6 +143,10 @@ typedef struct anabranch_counters {
   size_t live_bytes;
   // That and the cached memory.
   size_t reserved_bytes;
+  // The host's time in finding plans for new shapes.
+  uint64_t planning_nanoseconds;
+  // The host's time in building graphs, both automatic and captured.
+  uint64_t graph_building_nanoseconds;
 } anabranch_counters;
 
 // An ANABRANCH_STREAM constant.

@@ -62,6 +62,10 @@ pub struct anabranch_counters {
     pub live_bytes: usize,
     /// That and the cached memory.
     pub reserved_bytes: usize,
+    /// The host's time in finding plans for new shapes.
+    pub planning_nanoseconds: u64,
+    /// The host's time in building graphs, both automatic and captured.
+    pub graph_building_nanoseconds: u64,
 }
 growing!(anabranch_counters);
 
@@ -137,6 +141,8 @@ pub unsafe extern "C" fn anabranch_device_get_counters(
             host_waits: done.host_waits,
             live_bytes: memory.live,
             reserved_bytes: memory.reserved,
+            planning_nanoseconds: done.planning_time.as_nanos() as u64,
+            graph_building_nanoseconds: done.graph_building_time.as_nanos() as u64,
         };
         // SAFETY: the header's contract.
         unsafe { found.write(counters) }

@@ -62,7 +62,8 @@ impl DeviceCore {
         stream: Option<&StreamCore>,
     ) -> Outcome<Plan> {
         let scratch = SpareMemory { call, device: self, stream };
-        self.load_code(|backend| backend.plan(request, occasion, &scratch))
+        let plan = || self.load_code(|backend| backend.plan(request, occasion, &scratch));
+        self.lanes().planning.on(plan)
     }
 
     fn headroom(&self) -> usize {

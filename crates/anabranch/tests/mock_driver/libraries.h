@@ -24,12 +24,14 @@ CREATE_HERE(cublasLtCreate, "cublasLt")
 DESTROY(cublasLtDestroy, "cublasLt")
 #define DESCRIPTOR(name) CREATE(name##Create, #name) DESTROY(name##Destroy, #name) ACCEPT(name##SetAttribute, #name)
 DESCRIPTOR(cublasLtMatmulDesc)
+// A layout's `access` is its number of columns, which for a result is the product's number of rows.
 int cublasLtMatrixLayoutCreate(Object **made, int type, uint64_t rows, uint64_t columns) {
     enum { BF16 = 14, E4M3 = 28, E5M2 = 29, UNSUPPORTED = 15, ARCH_MISMATCH = 8 };
     ENTER_CONTEXT;
     if (type == BF16 && capability(GPU) < 80) return ARCH_MISMATCH;
     if ((type == E4M3 || type == E5M2) && capability(GPU) < 89) return UNSUPPORTED;
     (*made = make("cublasLtMatrixLayout"))->size = rows > columns ? rows : columns;
+    (*made)->access = columns;
     return 0;
 }
 DESTROY(cublasLtMatrixLayoutDestroy, "cublasLtMatrixLayout")
@@ -45,6 +47,13 @@ static const size_t workspaces[] = {WORKSPACE};
 #endif
 #define ALGORITHM_COUNT ((int)(sizeof workspaces / sizeof *workspaces))
 
+// The rest of an algorithm, which depends on the number of rows.
+#ifdef WHOLE_TILES
+#define TILE(rows) ((rows) % 2)
+#else
+#define TILE(rows) ((rows) > 768)
+#endif
+
 // Once this is armed, the next thread to ask for suggestions is held until it is opened.
 enum { HOOK_OPEN, HOOK_ARMED, HOOK_HOLDING };
 static _Atomic int heuristic_hook;
@@ -59,14 +68,40 @@ int cublasLtMatmulAlgoGetHeuristic(
     ENTER_CONTEXT;
     USE(handle, "cublasLt");
     for (*found = 0; *found < wanted && *found < ALGORITHM_COUNT; ++*found)
-        suggestions[*found] = (Suggestion){.algorithm = {*found}, .workspace = workspaces[*found]};
+        suggestions[*found] = (Suggestion){.algorithm = {*found, TILE(d->access)}, .workspace = workspaces[*found]};
     return 0;
 }
+
+// With WHOLE_TILES an algorithm takes only row counts that are as even as the one that it was suggested for.
+static int suits(uint64_t *algorithm, Object *result) {
+#ifdef WHOLE_TILES
+    return algorithm[1] == TILE(result->access);
+#endif
+    return 1;
+}
+
+int cublasLtMatmulAlgoCheck(
+    Object *handle, Object *product, Object *a, Object *b, Object *c, Object *d, uint64_t *algorithm, Suggestion *result
+) {
+    enum { UNSUPPORTED = 15 };
+    ENTER_CONTEXT;
+    USE(handle, "cublasLt");
+    USE(product, "cublasLtMatmulDesc");
+    USE(d, "cublasLtMatrixLayout");
+    if (!suits(algorithm, d)) return UNSUPPORTED;
+    result->workspace = workspaces[*algorithm], result->status = 0;
+    return 0;
+}
+
 // As in the real libraries, a routine's first use registers the destructor of something that it needs.
 static _Atomic int has_exited;
 static long routines_run;
 static void destroy_statics(void) { has_exited = 1, usleep(50000); }
 long mock_routines_run(void) { return routines_run; }
+
+#ifndef IS_WRONG
+#define IS_WRONG(algorithm, rows) 0
+#endif
 
 // A library forks to streams of its own, which it makes in the context that is current. `kernel` tells it from others.
 static int run_routine(Object *stream, Work work, void *kernel) {
@@ -88,7 +123,9 @@ int cublasLtMatmul(
     USE(product, "cublasLtMatmulDesc");
     USE(d_layout, "cublasLtMatrixLayout");
     REQUIRE(VERSION >= 12010 || (d_layout->size <= 65535 * 32 && a_layout->size <= 65535 * 32));
+    REQUIRE(suits(algorithm, d_layout));
     last_algorithm = *(uint64_t *)algorithm;
+    is_last_routine_wrong = IS_WRONG(last_algorithm, d_layout->access);
     if (ALGORITHM_COUNT > 1) note(last_algorithm ? "algorithm1" : "algorithm0");
     REQUIRE(workspace && size == workspaces[last_algorithm]);
     return run_routine(stream, (Work){COPY, workspace, workspace + size - WORKSPACE / 2, WORKSPACE / 2}, product);

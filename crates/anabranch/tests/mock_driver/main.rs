@@ -20,6 +20,7 @@ mod mock;
 mod neighbours;
 mod peers;
 mod plans;
+mod rows;
 mod sequences;
 mod temporaries;
 mod tuning;

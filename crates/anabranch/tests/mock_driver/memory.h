@@ -96,6 +96,8 @@ int cuMemcpyPeerAsync(char *to, Context *destination, char *from, Context *sourc
     return enqueue(stream, (Work){COPY, to, from, size});
 }
 
+static int is_last_routine_wrong;
+
 // Only a probe's verdict is read this way, and the kernels that would give it do not run.
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, Object *stream) {
 #ifdef WRONG_RESULTS
@@ -103,9 +105,10 @@ int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, Object *stream) {
 #else
     static uint32_t verdict = 0;
 #endif
+    static uint32_t wrong = 1;
     ENTER_CONTEXT;
     REQUIRE(is_accessible(from, size, GPU) && size == sizeof verdict);
-    return enqueue(stream, (Work){COPY, to, &verdict, size});
+    return enqueue(stream, (Work){COPY, to, is_last_routine_wrong ? &wrong : &verdict, size});
 }
 
 #ifndef NO_MAPPING

@@ -119,7 +119,9 @@ fn no_call_plans_after_it_has_been_prepared() {
         let check = |prepared: LibraryCall, call: &mut dyn FnMut() -> Result<()>| {
             calls();
             device.capture(|s| device.prepare(&prepared).and_then(|()| s.zeros::<u8>(1)))?;
-            assert!(calls().contains(TIMED), "{prepared:?}");
+            // Paged attention has one routine, which is ours, so nothing is timed.
+            let is_attention = format!("{prepared:?}").contains("Attention");
+            assert_eq!(calls().contains(TIMED), !is_attention, "{prepared:?}");
             call()?;
             let made = calls();
             let plans = made.contains("Heuristic") || made.contains("cudnnBackendGetAttribute");

@@ -4,6 +4,7 @@ mod attending;
 mod decode;
 mod files;
 mod products;
+mod rows;
 mod swap;
 
 use std::time::Instant;
@@ -36,6 +37,7 @@ pub const SERVER_ROWS: &[Row] = &[
     Row { name: "decode_attention_256", prepare: |config| attending::decoding(config, 256, 1024) },
     Row { name: "ragged_attention", prepare: attending::ragged },
     Row { name: "short_products", prepare: products::short_products },
+    Row { name: "new_rows", prepare: rows::new_rows },
 ];
 
 /// A cache that takes most of a card, from an empty pool.

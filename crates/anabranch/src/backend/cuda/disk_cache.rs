@@ -33,6 +33,11 @@ impl DiskCache {
         self.folder.is_some()
     }
 
+    /// False if nothing of this kind has been stored. That is cheaper to learn than to look for keys.
+    pub fn may_have(&self, kind: &str) -> bool {
+        self.folder.as_ref().is_some_and(|folder| folder.join(kind).is_dir())
+    }
+
     fn path(&self, kind: &str, key: &str) -> Option<PathBuf> {
         Some(self.folder.as_ref()?.join(kind).join(format!("{:x}", Sha256::digest(key))))
     }

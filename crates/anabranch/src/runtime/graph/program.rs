@@ -45,7 +45,11 @@ impl Program {
     /// If `in_order`, each step follows the one before it, whatever they read and write.
     pub fn new(origin: Call, mut tape: Tape, arena: Arc<Arena>, in_order: bool) -> Outcome<Self> {
         let mut steps = std::mem::take(&mut tape.steps);
-        let mut layout = Layout::new(origin, &tape.buffers, &steps, &arena, in_order)?;
+        let lay_out = |steps: &[Step]| {
+            let building = &arena.device().lanes().graph_building;
+            building.on(|| Layout::new(origin, &tape.buffers, steps, &arena, in_order))
+        };
+        let mut layout = lay_out(&steps)?;
         if !layout.fits {
             for step in &mut steps {
                 if let Some(operation) =
@@ -55,7 +59,7 @@ impl Program {
                     step.uses.pop();
                 }
             }
-            layout = Layout::new(origin, &tape.buffers, &steps, &arena, in_order)?;
+            layout = lay_out(&steps)?;
         }
         let Layout { slots, schedule, .. } = layout;
         let footprint = Footprint::new(&steps, &slots, std::mem::take(&mut tape.selections));
@@ -177,10 +181,12 @@ impl Program {
             predecessors: if Rule::GraphEdge.holds() { before } else { &[] },
         });
         let (device, nodes) = (self.arena.device(), nodes.collect::<Vec<_>>());
-        let executable = Shared::new(device.making_room(|| match &self.progress {
+        let build = || match &self.progress {
             Some(progress) => progress.build(device.backend(), &nodes),
             None => device.backend().build(&nodes),
-        })?);
+        };
+        let executable =
+            Shared::new(device.lanes().graph_building.on(|| device.making_room(build))?);
         let outdated =
             self.built.lock().replace(Built { executable: executable.clone(), base, choices });
         drop(outdated);

@@ -17,6 +17,7 @@ mod reuse;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 pub(super) use batch::{Answer, Flusher, Offer};
 pub(super) use events::RecordedEvent;
@@ -43,6 +44,8 @@ pub(super) struct Lanes {
     chains: batch::Chains,
     pub process: Process,
     pub timers: Timers,
+    pub planning: TimeSpent,
+    pub graph_building: TimeSpent,
     /// Declared last: dropping a lane finishes its work, which uses the back end's plans.
     pub backend: Backend,
 }
@@ -169,8 +172,34 @@ pub struct Counters {
     pub patched: u64,
     /// Automatic graphs built. If this keeps rising, the program has more runs than a device keeps.
     pub graphs_built: u64,
+    /// The host's time in finding plans for new shapes, summed over threads. It includes tuning, and
+    /// waiting for the GPU to verify a routine.
+    pub planning_time: Duration,
+    /// The host's time in building graphs, both automatic and captured, summed over threads.
+    pub graph_building_time: Duration,
     /// Instructions of PTX that the CPU has run, each counted once for every thread that reached it.
     pub thread_instructions: u64,
+}
+
+/// The nanoseconds that all threads have spent on one kind of work.
+pub(super) struct TimeSpent(AtomicU64);
+
+impl TimeSpent {
+    /// Does `work`, and counts its time.
+    pub fn on<R>(&self, work: impl FnOnce() -> R) -> R {
+        let start = Instant::now();
+        let result = work();
+        self.add(start.elapsed());
+        result
+    }
+
+    fn add(&self, time: Duration) {
+        self.0.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    fn total(&self) -> Duration {
+        Duration::from_nanos(self.0.load(Ordering::Relaxed))
+    }
 }
 
 impl Lanes {
@@ -184,6 +213,8 @@ impl Lanes {
             chains: batch::Chains::new(),
             process: Process::current(),
             timers: Timers::new(),
+            planning: TimeSpent(AtomicU64::new(0)),
+            graph_building: TimeSpent(AtomicU64::new(0)),
             backend,
         }
     }
@@ -228,7 +259,11 @@ impl Lanes {
 
     /// The sum of the lanes' counters. The pools' allocations are not among them.
     pub fn counters(&self) -> Counters {
-        let mut sum = Counters::default();
+        let mut sum = Counters {
+            planning_time: self.planning.total(),
+            graph_building_time: self.graph_building.total(),
+            ..Counters::default()
+        };
         for (_, lane) in &self.all {
             sum.operations += lane.latest().number;
             sum.waits += lane.waits.load(Ordering::Relaxed);

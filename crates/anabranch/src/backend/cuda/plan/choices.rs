@@ -22,7 +22,21 @@ pub(super) struct Place {
     /// What the source was asked, which decides the candidates that it lists.
     pub tuning: Tuning,
     pub workspace_limit: usize,
+    pub listing: Listing,
+}
+
+/// Which of its suggestions a source lists.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Listing {
+    /// cuBLASLt loads the code of each that it suggests, so it is asked for one before it is asked for all.
     pub only_first: bool,
+    /// Whether they are those for the problem's bucket of row counts.
+    pub of_bucket: bool,
+}
+
+impl Listing {
+    /// All that are suggested for the problem itself.
+    pub const ALL: Self = Self { only_first: false, of_bucket: false };
 }
 
 /// No choice is ever changed or forgotten. Once there are too many, no more are taken.
@@ -66,7 +80,7 @@ mod tests {
     #[test]
     fn the_first_choice_stays_also_when_there_is_no_more_room() {
         let (tuning, workspace_limit) = (Tuning::Off, 0);
-        let place = Place { source: 0, index: 1, tuning, workspace_limit, only_first: false };
+        let place = Place { source: 0, index: 1, tuning, workspace_limit, listing: Listing::ALL };
         let (library, mut choices) = (Choice::Library(place), Choices::new(2));
         assert!(choices.insert(&"a", library) && !choices.insert(&"a", Choice::Plain));
         assert!(choices.insert(&"b", Choice::Plain) && choices.is_full());

@@ -75,7 +75,7 @@ pub(super) fn suggest(
     problem: &Problem,
     workspace: usize,
     wanted: usize,
-) -> Outcome<Vec<Routine>> {
+) -> Outcome<Vec<Suggestion>> {
     if problem.residual && problem.beta != Factor::Zero {
         return Ok(Vec::new());
     }
@@ -122,9 +122,23 @@ pub(super) fn suggest(
             &mut found,
         )?;
     }
-    let product = Arc::new(product);
-    let usable = suggestions.into_iter().take(found as usize).filter(|found| found.status == 0);
-    Ok(usable.map(|suggestion| Routine { product: product.clone(), suggestion }).collect())
+    Ok(suggestions.into_iter().take(found as usize).filter(|found| found.status == 0).collect())
+}
+
+/// A routine for each of the `suggestions`. If they were made for another shape, it must be
+/// [checked](Routine::checked) before it runs.
+pub(super) fn routines(
+    handle: &Owned<CublasLt>,
+    shape: &MatmulShape,
+    problem: &Problem,
+    suggestions: Vec<Suggestion>,
+) -> Outcome<Vec<Routine>> {
+    if suggestions.is_empty() {
+        return Ok(Vec::new());
+    }
+    let product = Arc::new(Product::new(handle, shape, problem)?);
+    let routine = |suggestion| Routine { product: product.clone(), suggestion };
+    Ok(suggestions.into_iter().map(routine).collect())
 }
 
 impl Product {
@@ -196,6 +210,33 @@ impl Routine {
     /// The number of the algorithm, for the log.
     pub fn number(&self) -> u32 {
         self.suggestion.algorithm[0] as u32
+    }
+
+    /// All that the library knows the algorithm by: its number, tile, stages, split and so on.
+    pub fn algorithm(&self) -> [u64; 8] {
+        self.suggestion.algorithm
+    }
+
+    /// The routine with enough workspace for its product, if the library says that it suits that.
+    pub fn checked(&self, handle: &Owned<CublasLt>) -> Outcome<Option<Self>> {
+        let Product { description, a, b, c, .. } = &*self.product;
+        let (description, mut result) = (description.lock(), Suggestion::default());
+        // SAFETY: the objects are alive, and of the kinds that the function takes.
+        unsafe {
+            handle.library.cublasLtMatmulAlgoCheck(
+                handle.raw,
+                description.raw,
+                b.raw,
+                a.raw,
+                c.raw,
+                c.raw,
+                &self.suggestion.algorithm,
+                &mut result,
+            )?;
+        }
+        let mut routine = self.clone();
+        routine.suggestion.workspace_bytes = self.workspace_bytes().max(result.workspace_bytes);
+        Ok((result.status == 0).then_some(routine))
     }
 
     pub fn workspace_bytes(&self) -> usize {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod choices;
+mod classes;
 mod conv;
 mod descriptor;
 mod engine;

@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Plan;
 use super::choices::Choices;
+use super::classes::Classes;
 use super::search::{Effort, Found, Search};
 use crate::backend::cuda::Queue;
 use crate::backend::library::{Occasion, PlanRequest};
@@ -28,6 +29,7 @@ pub(crate) struct Planner {
     products: Mutex<LruCache<PlanRequest, Found>>,
     convolutions: Mutex<LruCache<PlanRequest, Found>>,
     choices: Mutex<Choices>,
+    classes: Classes,
     /// The problems that a candidate has got wrong, for which none is taken on trust.
     suspects: Mutex<LruCache<Problem, ()>>,
     /// The requests that are being tuned. Another thread that would tune one of them waits for the result.
@@ -53,6 +55,7 @@ impl Planner {
             products: Mutex::new(LruCache::sparse(MOST_PRODUCTS)),
             convolutions: Mutex::new(LruCache::sparse(MOST_CONVOLUTIONS)),
             choices: Mutex::new(Choices::new(MOST_CHOICES)),
+            classes: Classes::new(),
             suspects: Mutex::new(LruCache::sparse(MOST_PRODUCTS)),
             tuning: Mutex::default(),
             tuned: Condvar::new(),
@@ -87,7 +90,7 @@ impl Planner {
     ) -> Outcome<Arc<Plan>> {
         let tunes = request.is_tuned_on(occasion);
         let _turn = tunes.then(|| self.turn(request));
-        let search = Search::new(queue, request, scratch, &self.stopwatch);
+        let search = Search::new(queue, request, scratch, &self.classes, &self.stopwatch);
         search.is_suspect.set(self.suspects.lock().contains(&request.problem));
         let plan = self.settle(&search, request, occasion).and_then(|kept| {
             // The request keeps a plan that it had before, so a better one can only serve later runs.

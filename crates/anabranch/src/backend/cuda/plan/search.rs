@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::choices::{Choice, Place};
+use super::choices::{Choice, Listing, Place};
+use super::classes::{Classes, bucket};
 use super::own::Own;
 use super::probe::{Probe, Trial};
 use super::refusal::unless_refused;
@@ -55,6 +56,7 @@ pub(super) struct Search<'a> {
     queue: &'a Queue,
     request: &'a PlanRequest,
     scratch: &'a dyn Scratch,
+    classes: &'a Classes,
     stopwatch: &'a Mutex<()>,
     /// The size of a probe or a workspace that there was no memory for.
     lacked: Cell<Option<usize>>,
@@ -68,9 +70,11 @@ impl<'a> Search<'a> {
         queue: &'a Queue,
         request: &'a PlanRequest,
         scratch: &'a dyn Scratch,
+        classes: &'a Classes,
         stopwatch: &'a Mutex<()>,
     ) -> Self {
-        Self { queue, request, scratch, stopwatch, lacked: None.into(), is_suspect: false.into() }
+        let (lacked, is_suspect) = (None.into(), false.into());
+        Self { queue, request, scratch, classes, stopwatch, lacked, is_suspect }
     }
 
     /// If memory is too short to try the candidates, this fails unless it `may_make_do` without them.
@@ -117,12 +121,28 @@ impl<'a> Search<'a> {
         {
             return Ok(found);
         }
+        if self.may_share(effort)
+            && let Some(found) = self.first_of_bucket()?
+        {
+            return Ok(found);
+        }
         let key = (effort == Effort::Fastest).then(|| self.key(&versions, self.request.tuning));
         let found = self.among_candidates(self.request, key.as_deref())?;
         match self.lacked.get() {
             Some(bytes) if !may_make_do && !found.is_tuned => Err(self.scratch.lack(bytes)),
             _ => Ok(found),
         }
+    }
+
+    /// Whether the search may build on those for other row counts. Its outcome then depends on which came
+    /// before, so it may not if it must be the same in every run, or be found again.
+    fn may_share(&self, effort: Effort) -> bool {
+        let PlanRequest { ref problem, tuning, workspace_limit } = *self.request;
+        effort == Effort::Stored
+            && tuning != Tuning::Deterministic
+            && workspace_limit == usize::MAX
+            && Probe::fits(problem, VERIFYING_MEMORY)
+            && bucket(problem).is_some()
     }
 
     /// Whether the candidates could be timed, given enough memory.
@@ -206,6 +226,7 @@ impl<'a> Search<'a> {
     fn recall(&self, versions: &str) -> Outcome<Option<Found>> {
         let modes: &[Tuning] = match self.request.tuning {
             Tuning::Off | Tuning::Deterministic => &[],
+            _ if !self.queue.context.disk_cache.may_have("plans") => &[],
             Tuning::Thorough => &[Tuning::Thorough],
             _ => &[Tuning::Thorough, Tuning::Quick, Tuning::Stored],
         };
@@ -213,7 +234,7 @@ impl<'a> Search<'a> {
             let stored = self.queue.context.disk_cache.get("plans", &self.key(versions, tuning));
             let Some(&[source, index]) = stored.as_deref() else { continue };
             let workspace_limit = self.request.workspace_limit;
-            let place = Place { source, index, tuning, workspace_limit, only_first: false };
+            let place = Place { source, index, tuning, workspace_limit, listing: Listing::ALL };
             if let Some(found) = self.at(place)? {
                 return Ok(Some(Found { is_tuned: true, ..found }));
             }
@@ -223,22 +244,21 @@ impl<'a> Search<'a> {
 
     /// Builds the candidate at `place`, if there is one.
     fn at(&self, place: Place) -> Outcome<Option<Found>> {
-        let Place { source, tuning, workspace_limit, only_first, .. } = place;
+        let Place { source, tuning, workspace_limit, listing, .. } = place;
         let asked = PlanRequest { tuning, workspace_limit, ..*self.request };
-        let candidates = self.candidates(&asked, source, only_first)?;
+        let candidates = self.candidates(&asked, source, listing)?;
         let candidate = candidates.iter().find(|(other, _)| *other == place);
         candidate.map_or(Ok(None), |(_, candidate)| self.build(place, candidate))
     }
 
     /// The first candidate that builds and, if there is a probe, is right.
     fn first(&self, asked: &PlanRequest, probe: Option<&Probe>) -> Outcome<Found> {
-        let all = (0..).zip(&SOURCES).map(|source| (source, false));
-        for ((number, source), only_first) in [((0, &SOURCES[0]), true)].into_iter().chain(all) {
+        for (number, source, listing) in listings(false) {
             let needs_proof = source.route == Route::Fused && could_round_early(&asked.problem);
             if needs_proof && probe.is_none() {
                 continue;
             }
-            for (place, candidate) in self.candidates(asked, number, only_first)? {
+            for (place, candidate) in self.candidates(asked, number, listing)? {
                 let Some(found) = self.build(place, &candidate)? else { continue };
                 let verify = |trial: &Trial| self.verify(trial, source, &candidate);
                 if probe.map_or(Ok(Some(true)), |probe| self.try_out(probe, &found.plan, verify))?
@@ -249,6 +269,40 @@ impl<'a> Search<'a> {
             }
         }
         Ok(self.plain())
+    }
+
+    /// The first candidate for the bucket that is right, which takes a probe only if its class has no
+    /// verdict. `None` if there is none, or if one cannot be tried: the next may be far slower than what the
+    /// library suggests for the problem itself.
+    fn first_of_bucket(&self) -> Outcome<Option<Found>> {
+        let (problem, mut probe) = (&self.request.problem, None);
+        for (number, source, listing) in listings(true) {
+            for (place, candidate) in self.candidates(self.request, number, listing)? {
+                let Some(class) = candidate.class(problem, source.route) else { return Ok(None) };
+                let verdict = self.classes.verdict(&class);
+                if verdict == Some(false) {
+                    self.is_suspect.set(true);
+                    continue;
+                }
+                let Some(found) = self.build(place, &candidate)? else { return Ok(None) };
+                if verdict == Some(true) {
+                    return Ok(Some(found));
+                }
+                if probe.is_none() {
+                    probe = Probe::new(self.queue, problem, self.scratch)?;
+                }
+                let Some(probe) = &probe else { return Ok(None) };
+                let verify = |trial: &Trial| self.verify(trial, source, &candidate);
+                let Some(is_right) = self.try_out(probe, &found.plan, verify)? else {
+                    return Ok(None);
+                };
+                self.classes.note(class, problem, is_right);
+                if is_right {
+                    return Ok(Some(found));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// The fastest candidate that is right, of those that there is time for. It is stored under `key`.
@@ -270,7 +324,7 @@ impl<'a> Search<'a> {
                 _ => [3, 0],
             };
             let mut first_trial = None::<Instant>;
-            for (place, candidate) in self.candidates(self.request, number, false)? {
+            for (place, candidate) in self.candidates(self.request, number, Listing::ALL)? {
                 let left = &mut allowance[usize::from(candidate.compiles())];
                 if first_trial.is_some_and(|ended| ended.elapsed() > patience) {
                     break;
@@ -311,12 +365,13 @@ impl<'a> Search<'a> {
         &self,
         asked: &PlanRequest,
         source: u8,
-        only_first: bool,
+        listing: Listing,
     ) -> Outcome<Vec<(Place, Candidate)>> {
         let Some(from) = SOURCES.get(usize::from(source)) else { return Ok(Vec::new()) };
-        let all = unless_refused(self.queue, || from.candidates(self.queue, asked, only_first))?;
+        let list = || from.candidates(self.queue, asked, listing, self.classes);
+        let all = unless_refused(self.queue, list)?;
         let PlanRequest { tuning, workspace_limit, .. } = *asked;
-        let place = |index| Place { source, index, tuning, workspace_limit, only_first };
+        let place = |index| Place { source, index, tuning, workspace_limit, listing };
         let may_vary = !matches!(self.request.tuning, Tuning::Stored | Tuning::Deterministic);
         let placed = (0..=u8::MAX).map(place).zip(all.unwrap_or_default());
         Ok(placed.filter(|(_, candidate)| may_vary || candidate.is_deterministic()).collect())
@@ -360,4 +415,12 @@ impl<'a> Search<'a> {
         let _alone = self.stopwatch.lock();
         trial.time()
     }
+}
+
+/// Each source with its number and what to ask it for, in the order of a search for the first that is right.
+fn listings(of_bucket: bool) -> impl Iterator<Item = (u8, &'static Source, Listing)> {
+    let all = (0..).zip(&SOURCES).map(|(number, source)| (number, source, false));
+    [(0, &SOURCES[0], true)].into_iter().chain(all).map(move |(number, source, only_first)| {
+        (number, source, Listing { only_first, of_bucket })
+    })
 }

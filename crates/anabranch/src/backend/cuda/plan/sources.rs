@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+use super::choices::Listing;
+use super::classes::{Class, Classes, bucket};
 use super::stages::{FEWEST_TO_PROVE, Route, Stages};
 use super::{Method, Plan, Routine, attention, conv, engine, matmul};
 use crate::backend::cuda::Queue;
@@ -59,6 +61,8 @@ enum Library {
 pub(super) struct Candidate {
     stages: Stages,
     suggestion: Suggestion,
+    /// Whether it was suggested for the bucket, and so may not suit the problem itself.
+    of_bucket: bool,
 }
 
 enum Suggestion {
@@ -112,12 +116,12 @@ impl Source {
     }
 
     /// The likeliest first. Only a thorough search gets those that are slow to find or to build.
-    /// cuBLASLt loads the code of each that it suggests, so it can be asked for `only_first`.
     pub fn candidates(
         &self,
         queue: &Queue,
         request: &PlanRequest,
-        only_first: bool,
+        Listing { only_first, of_bucket }: Listing,
+        classes: &Classes,
     ) -> Outcome<Vec<Candidate>> {
         let thorough = request.tuning == Tuning::Thorough;
         let (kind, is_cublas) = (request.problem.kind, self.library == Library::CublasLt);
@@ -148,7 +152,15 @@ impl Source {
                     return Ok(Vec::new());
                 }
                 let wanted = if only_first { 1 } else { most };
-                let routines = matmul::suggest(handle, &shape, problem, workspace, wanted)?;
+                let ask = |problem: &Problem| {
+                    let shape = problem.work.as_matmul().unwrap_or(shape);
+                    matmul::suggest(handle, &shape, problem, workspace, wanted)
+                };
+                let suggestions = match bucket(problem).filter(|_| of_bucket) {
+                    Some(bucket) => classes.suggestions(&bucket, wanted, || ask(&bucket))?,
+                    None => ask(problem)?,
+                };
+                let routines = matmul::routines(handle, &shape, problem, suggestions)?;
                 routines.into_iter().map(Suggestion::Matmul).collect()
             }
             (
@@ -177,7 +189,8 @@ impl Source {
             }
             _ => Vec::new(),
         };
-        Ok(suggestions.into_iter().map(|suggestion| Candidate { stages, suggestion }).collect())
+        let candidate = |suggestion| Candidate { stages, suggestion, of_bucket };
+        Ok(suggestions.into_iter().map(candidate).collect())
     }
 }
 
@@ -193,10 +206,24 @@ impl Candidate {
         !matches!(&self.suggestion, Suggestion::Cudnn(engine) if !engine.deterministic)
     }
 
-    /// `None` if the plan would need too large a workspace.
+    /// What shares the verdict of a probe with this candidate for `problem`, which comes by `route`.
+    pub fn class(&self, problem: &Problem, route: Route) -> Option<Class> {
+        match &self.suggestion {
+            Suggestion::Matmul(routine) => Class::new(problem, route, routine),
+            Suggestion::Cudnn(_) => None,
+        }
+    }
+
+    /// `None` if it does not suit the problem, or the plan would need too large a workspace.
     pub fn build(&self, queue: &Queue, request: &PlanRequest) -> Outcome<Option<Plan>> {
         let _loading = wait_for_gates()?;
         let routine = match &self.suggestion {
+            Suggestion::Matmul(routine) if self.of_bucket => {
+                match routine.checked(queue.handles.lock().cublas_lt(queue)?)? {
+                    Some(routine) => Routine::Matmul(routine),
+                    None => return Ok(None),
+                }
+            }
             Suggestion::Matmul(routine) => Routine::Matmul(routine.clone()),
             Suggestion::Cudnn(engine) => {
                 Routine::Cudnn(engine.build(queue.handles.lock().cudnn(queue)?)?)

@@ -16,7 +16,7 @@ const ALIGNMENT: usize = 256;
 /// A probe with fewer results than this may pass a wrong routine by luck.
 pub(super) const FEWEST_TO_PROVE: usize = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Route {
     /// The library applies the epilogue too.
     Fused,

@@ -32,6 +32,10 @@ functions! {
             handle: Handle, product: Handle, a: Handle, b: Handle, c: Handle, d: Handle,
             preference: Handle, wanted: c_int, suggestions: *mut Suggestion, found: *mut c_int
         );
+        fn cublasLtMatmulAlgoCheck(
+            handle: Handle, product: Handle, a: Handle, b: Handle, c: Handle, d: Handle,
+            algorithm: *const [u64; 8], result: *mut Suggestion
+        );
         fn cublasLtMatmul(
             handle: Handle, product: Handle, alpha: *const c_void,
             a: *const c_void, a_layout: Handle, b: *const c_void, b_layout: Handle, beta: *const c_void,

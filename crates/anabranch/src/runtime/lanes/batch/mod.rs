@@ -248,6 +248,9 @@ impl Batcher<'_> {
         let prepared = run.and_then(|run| {
             lanes.chains.prepare(backend, (lane.index, run), &batch.held, &mut batch.credit)
         });
+        if prepared.as_ref().is_some_and(|prepared| prepared.patched.is_none()) {
+            lanes.graph_building.add(at.elapsed());
+        }
         let chain = prepared.as_ref().and_then(chains::Prepared::chain);
         // SAFETY: the promise made to `offer` holds until the steps have finished, since nobody can
         // learn that they have before they are enqueued.
