@@ -167,7 +167,7 @@ fn a_short_product_of_a_new_shape_is_one_launch_on_a_gpu_with_tensor_cores() {
             for rows in 1..=17 {
                 s.synchronize()?;
                 calls();
-                let product = Matmul::new(rows, 256, 256).transpose_b(true);
+                let product = Matmul::new(rows, 256, 256).transpose_b(true).strides(0, 0, 0);
                 s.matmul(&product, &a, &a, &mut c)?;
                 let is_own = has_tensor_cores && rows <= 16;
                 assert!(rows == 1 || (calls() == "cuLaunchKernel") == is_own, "{rows} rows");

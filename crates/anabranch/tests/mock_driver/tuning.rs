@@ -276,7 +276,14 @@ fn a_gate_that_closes_during_a_search_counts_against_no_candidate() {
     with_algorithms(|| {
         let device = open(None, 512);
         let s = device.streams().compute();
-        let (gate, prepared) = while_preparing(&device, square(16), || s.stall())?;
+        // The gate closes once the heuristics have returned, since they may load code.
+        let (gate, prepared) = while_preparing(&device, square(16), || {
+            std::thread::spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(500));
+                hook(0)
+            });
+            s.stall()
+        })?;
         assert!(prepared.unwrap_err().to_string().contains("Gate"));
         drop(gate);
         prepare(&device, square(16))?;
