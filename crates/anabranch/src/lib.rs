@@ -44,7 +44,7 @@ pub use api::ops::{
     Mismatch, Rng,
 };
 pub use api::profile::{ProfileRange, Profiler};
-pub use api::stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup};
+pub use api::stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup, TimedEvent};
 pub use api::{current, dlpack, formats};
 pub use backend::{DeviceInfo, LibraryInfo, Probe, Reduction};
 pub use base::config::{

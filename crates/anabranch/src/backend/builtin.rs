@@ -1,5 +1,7 @@
 //! The operations that need only the driver.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::Scalar;
@@ -38,6 +40,23 @@ pub(crate) enum Builtin {
     /// Sums each channel of the first operand into the second. If that is done in several `parts`, the
     /// third is a workspace with an `f32` for each part of each channel.
     BiasGradient { kind: FloatKind, shape: ConvShape, parts: usize },
+    /// Copies blocks of the first operand to blocks of the second, or of the first if it is the only one.
+    CopyBlocks(BlockCopy),
+}
+
+/// No block is written twice, or both read and written.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct BlockCopy {
+    pub block_bytes: usize,
+    /// The number of each source block, and that of its destination.
+    pub pairs: Arc<[[u32; 2]]>,
+    /// Whether an operand is in pinned memory.
+    pub is_pinned: bool,
+}
+
+impl BlockCopy {
+    /// The most pairs of a short list, whose kernel has parameters small enough for a chain.
+    pub const FEW: usize = 32;
 }
 
 impl Builtin {
@@ -65,6 +84,8 @@ impl Builtin {
                     (4 * parts * channels, true),
                 ]
             }
+            // Its operands are sets of blocks.
+            Self::CopyBlocks(_) => Vec::new(),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
-use super::{Backend, Builtin, Either, Launch, Operation, Queue, cuda};
+use super::{Backend, BlockCopy, Builtin, Either, Launch, Operation, Queue, cuda};
 use crate::base::error::{Outcome, unsupported};
 use crate::order::Rule;
 
@@ -74,6 +74,8 @@ impl Operation {
                     Builtin::BiasGradient { kind, parts, .. } => {
                         2 * kind as usize + usize::from(parts > 1)
                     }
+                    Builtin::CopyBlocks(ref copy) if copy.pairs.len() <= BlockCopy::FEW => 0,
+                    Builtin::CopyBlocks(_) => return None,
                 };
                 hasher.hash_one((kind, std::mem::discriminant(work), kernels))
             }

@@ -32,7 +32,7 @@ mod timer;
 mod work;
 
 pub(crate) use arguments::{ArgumentKind, ArgumentList, BlockList, MAP_BYTES, Tiling};
-pub(crate) use builtin::{Broadcast, Builtin, MAX_RANK, Numbers};
+pub(crate) use builtin::{BlockCopy, Broadcast, Builtin, MAX_RANK, Numbers};
 pub(crate) use chain::{Chain, Step};
 pub use collective::Reduction;
 pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce};

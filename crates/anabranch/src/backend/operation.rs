@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{
     Backend, Builtin, Captured, Collective, DeclaredBlocks, Event, Executable, Flag, Launch,
-    Member, Plan,
+    Member, Plan, Timer,
 };
 use crate::base::error::{ErrorKind, Fault, Outcome};
 use crate::base::panic::contain;
@@ -33,6 +33,8 @@ pub(crate) enum Operation {
     /// Raises a flag that another device waits for. If this device has failed, it first passes that
     /// on to the other's fault. Only a device that runs on the host can do this.
     RaiseFlag(Shared<Flag>, Shared<Fault>),
+    /// Has a timer of this device note when the queue comes here.
+    RecordTime(Shared<Timer>),
     /// Copies from the first operand to the second.
     Copy {
         bytes: usize,
@@ -80,7 +82,7 @@ impl Operation {
         }
     }
 
-    /// Whether a graph can hold the operation. The others only order streams, which a graph has none of.
+    /// Whether a graph can hold the operation. The others only order or time streams, which a graph has none of.
     #[inline]
     pub fn can_be_captured(&self) -> bool {
         !matches!(
@@ -90,6 +92,7 @@ impl Operation {
                 | Self::WaitForEvent(_)
                 | Self::WaitForFlag(_)
                 | Self::RaiseFlag(..)
+                | Self::RecordTime(_)
         )
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::{Backend, Either, Queue, cuda, mixed};
+use super::{Backend, Either, Queue, cpu, cuda, mixed};
 use crate::base::error::Outcome;
 use crate::trace::now;
 
@@ -16,7 +16,7 @@ fn nanoseconds(duration: Duration) -> u64 {
 }
 
 /// Notes when a queue comes to it. Once it has run, any queue of its device can record it again.
-pub(crate) struct Timer(Either<CpuTime, cuda::Event>);
+pub(crate) struct Timer(pub(super) Either<CpuTime, cuda::Event>);
 
 /// The time at which a CPU queue came to a timer, or 0 until then.
 type CpuTime = Arc<AtomicU64>;
@@ -30,15 +30,28 @@ impl Timer {
     }
 
     pub fn record(&self, queue: &Queue) -> Outcome {
-        match &self.0 {
-            Either::Cpu(time) => {
-                time.store(0, Ordering::Relaxed);
-                let time = time.clone();
-                queue.0.cpu()?.push(move |cpu| {
-                    cpu.fault().check().map(|()| time.store(now(), Ordering::Release))
-                })
+        match &queue.0 {
+            Either::Cpu(queue) => self.record_on_cpu(queue),
+            Either::Cuda(queue) => queue.record(self.0.cuda()?),
+        }
+    }
+
+    pub(super) fn record_on_cpu(&self, queue: &cpu::Queue) -> Outcome {
+        let time = self.0.cpu()?.clone();
+        time.store(0, Ordering::Relaxed);
+        queue.push(move |cpu| cpu.fault().check().map(|()| time.store(now(), Ordering::Release)))
+    }
+
+    /// The time since another timer of the device, or zero if that ran later. The queues of both
+    /// have come past them.
+    pub fn since(&self, start: &Self) -> Outcome<Duration> {
+        match (&start.0, &self.0) {
+            (Either::Cpu(start), Either::Cpu(end)) => {
+                let [start, end] = [start, end].map(|time| time.load(Ordering::Acquire));
+                Ok(Duration::from_nanos(end.saturating_sub(start)))
             }
-            Either::Cuda(event) => queue.0.cuda()?.record(event),
+            (Either::Cuda(start), Either::Cuda(end)) => end.since(start),
+            _ => Err(mixed()),
         }
     }
 

@@ -11,6 +11,7 @@ use super::lanes::{Counters, Flusher, Kind, Lane, Lanes};
 use super::memory::{Bounds, Ledger, MemoryStats, Pool};
 use super::notifier::{Action, Notifier, WakerSlot};
 use super::recording::Captures;
+use super::timed_event::SpareTimers;
 use super::timing::Timers;
 use crate::backend::{Backend, Kept};
 use crate::base::config::{Config, MemoryLimit, Observation};
@@ -44,6 +45,7 @@ struct Parts {
     standard: Vec<Arc<Lane>>,
     numbered: Mutex<HashMap<usize, Arc<Lane>>>,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
+    spare_timers: SpareTimers,
     lanes: Arc<Lanes>,
     /// Evicted code, with the work that may still run it. Declared after the lanes, which finish theirs.
     retired: Mutex<VecDeque<(Stamps, Kept)>>,
@@ -83,6 +85,7 @@ impl DeviceCore {
             standard: standard_lanes(&lanes, &config)?,
             numbered: Mutex::new(Rank::Leaf, HashMap::new()),
             attachment: OnceLock::new(),
+            spare_timers: SpareTimers::new(),
             lanes,
             retired: Mutex::new(Rank::Leaf, VecDeque::new()),
         };
@@ -267,6 +270,10 @@ impl DeviceCore {
     #[inline]
     pub(super) fn flusher(&self) -> &Flusher {
         &self.parts.flusher
+    }
+
+    pub(super) fn spare_timers(&self) -> &SpareTimers {
+        &self.parts.spare_timers
     }
 
     pub(super) fn retired(&self) -> &Mutex<VecDeque<(Stamps, Kept)>> {

@@ -18,6 +18,7 @@ mod planning;
 mod recording;
 mod stream;
 mod submit;
+mod timed_event;
 mod timing;
 
 pub(crate) use buffer::{
@@ -34,3 +35,4 @@ pub(crate) use notifier::{Spin, WakerSlot};
 pub(crate) use recording::{Recording, record};
 pub(crate) use stream::StreamCore;
 pub(crate) use submit::{Payload, Submission};
+pub(crate) use timed_event::TimedEventCore;

@@ -9,7 +9,7 @@ use super::buffer::stamp_accesses;
 use super::lanes::{Answer, Offer, SubmitGuard};
 use super::timing::Observed;
 use super::{Access, Buffer, StreamCore};
-use crate::backend::{Kept, Operation, Queue};
+use crate::backend::{Builtin, Kept, Operation, Queue};
 use crate::base::error::{Call, Cause, ErrorKind, Label, Outcome};
 use crate::base::memory::Space;
 use crate::order::Stamp;
@@ -36,8 +36,10 @@ impl Payload<'_> {
     /// Whether it is a copy to pinned memory, for which the host is about to wait.
     #[inline]
     fn is_download(self, accesses: &[Access]) -> bool {
-        matches!(self, Self::Operation(Operation::Copy { .. }))
-            && accesses.last().is_some_and(|to| to.buffer.space() == Space::Pinned)
+        matches!(
+            self,
+            Self::Operation(Operation::Copy { .. } | Operation::Builtin(Builtin::CopyBlocks(_)))
+        ) && accesses.last().is_some_and(|to| to.buffer.space() == Space::Pinned)
     }
 }
 

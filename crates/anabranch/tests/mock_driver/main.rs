@@ -22,6 +22,7 @@ mod peers;
 mod plans;
 mod rows;
 mod sequences;
+mod serving;
 mod temporaries;
 mod tuning;
 mod waiting;

@@ -7,6 +7,7 @@ mod arrays;
 mod attention;
 mod auto_graphs;
 mod auxiliary;
+mod block_copies;
 mod capture;
 mod checking;
 mod collectives;
@@ -55,4 +56,5 @@ mod streams;
 #[cfg(feature = "tensorflow")]
 mod tensorflow;
 mod threads;
+mod timed_events;
 mod unseen;

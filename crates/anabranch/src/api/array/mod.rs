@@ -1,5 +1,6 @@
 //! Typed arrays in device and pinned memory, and the copies between them.
 
+mod block_copy;
 mod copy;
 mod growable;
 mod host;

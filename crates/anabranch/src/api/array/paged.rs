@@ -61,7 +61,7 @@ pub struct Paged<'a, T> {
 pub struct PagedMut<'a, T>(Paged<'a, T>);
 
 /// Block numbers lie below this, so that a stray one cannot make a huge set.
-const MOST_BLOCKS: u32 = 1 << 24;
+pub(super) const MOST_BLOCKS: u32 = 1 << 24;
 
 impl BlockSet {
     /// An empty set.
@@ -118,15 +118,21 @@ impl BlockSet {
     }
 
     fn divide<'a, T>(&self, view: View<'a, T>, block_len: usize) -> Outcome<Paged<'a, T>> {
-        let block_bytes = super::size_in_bytes::<T>(block_len)?;
-        if block_bytes == 0 {
-            let reason = format!("{block_len} elements of {} bytes are empty", size_of::<T>());
-            return Err(invalid("block length", reason));
-        }
+        let block_bytes = block_bytes::<T>(block_len)?;
         let Self { choice, selection } = self;
         let paging = Paging { block_bytes, choice: choice.clone(), selection: selection.clone() };
         paging.check(view.bytes()).map(|()| Paged { view, paging })
     }
+}
+
+/// The size of a block, which must not be empty.
+pub(super) fn block_bytes<T>(block_len: usize) -> Outcome<usize> {
+    let bytes = super::size_in_bytes::<T>(block_len)?;
+    if bytes == 0 {
+        let reason = format!("{block_len} elements of {} bytes are empty", size_of::<T>());
+        return Err(invalid("block length", reason));
+    }
+    Ok(bytes)
 }
 
 fn with_numbers(mut bits: Bits, numbers: impl IntoIterator<Item = u32>) -> Outcome<Bits> {

@@ -30,6 +30,10 @@ enum Point {
 }
 
 impl Event {
+    pub(super) fn after(device: &Device, stamp: Stamp) -> Self {
+        Self { device: device.clone(), point: Point::After(stamp) }
+    }
+
     /// Blocks until the work before the event has finished.
     #[track_caller]
     pub fn wait(&self) -> Result<()> {

@@ -5,6 +5,7 @@ mod event;
 mod gate;
 mod group;
 mod pending;
+mod timed;
 
 use std::fmt;
 
@@ -13,6 +14,7 @@ pub use event::Event;
 pub use gate::Gate;
 pub use group::StreamGroup;
 pub use pending::Pending;
+pub use timed::TimedEvent;
 
 use crate::api::device::Device;
 use crate::base::error::{Call, Outcome, Result};

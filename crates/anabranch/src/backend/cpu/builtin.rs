@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::library::with_float;
 use super::{GRAIN, math};
-use crate::backend::{Broadcast, Builtin, Scalar};
+use crate::backend::{BlockCopy, Broadcast, Builtin, Scalar};
 use crate::base::memory::{slice, slice_mut};
 use crate::base::number::{Element, NumberKind};
 
@@ -27,7 +27,11 @@ macro_rules! with_number {
 
 /// Whether the work makes no use of the pool.
 pub(super) fn is_small(work: &Builtin) -> bool {
-    matches!(work, Builtin::Fill { len, element } if len * element.len() <= GRAIN)
+    match work {
+        Builtin::Fill { len, element } => len * element.len() <= GRAIN,
+        Builtin::CopyBlocks(copy) => copy.pairs.len() * copy.block_bytes <= GRAIN,
+        _ => false,
+    }
 }
 
 /// # Safety
@@ -63,6 +67,19 @@ pub(super) unsafe fn perform(work: &Builtin, at: &[usize]) {
                 let dy = slice::<T>(at[0], shape.output_len());
                 math::conv2d_backward_bias(shape, dy, slice_mut(at[1], shape.out_channels));
             }),
+            Builtin::CopyBlocks(BlockCopy { block_bytes, ref pairs, .. }) => {
+                let blocks = |&[from, to]: &[u32; 2]| {
+                    let from = slice::<u8>(at[0] + from as usize * block_bytes, block_bytes);
+                    (from, slice_mut(at[at.len() - 1] + to as usize * block_bytes, block_bytes))
+                };
+                let copy = |(from, to): (&[u8], &mut [u8])| to.copy_from_slice(from);
+                if is_small(work) {
+                    return pairs.iter().map(blocks).for_each(copy);
+                }
+                let all = pairs.par_iter().with_min_len(GRAIN.div_ceil(block_bytes)).map(blocks);
+                all.flat_map(|(from, to)| from.par_chunks(GRAIN).zip(to.par_chunks_mut(GRAIN)))
+                    .for_each(copy);
+            }
         }
     }
 }

@@ -47,6 +47,7 @@ impl Queue {
                     Ok(())
                 })
             }
+            Operation::RecordTime(timer) => timer.record_on_cpu(self),
             Operation::Replay(graph) => {
                 let dice = self.dice();
                 // SAFETY: the caller's promise, and the task runs in the operation's turn.

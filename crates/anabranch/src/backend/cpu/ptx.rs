@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::backend::arguments::{ArgumentKind, ArgumentList, BlockList};
 use crate::backend::cuda::{self, Builtins, Compiler, Launcher, Request, Target};
-use crate::backend::{Builtin, Image, KernelSource};
+use crate::backend::{BlockCopy, Builtin, Image, KernelSource};
 use crate::base::config::{Config, CpuKernels};
 use crate::base::error::{Cause, ErrorKind, KernelMistake, Outcome, invalid, unsupported};
 use crate::base::grid::Grid;
@@ -147,6 +147,26 @@ impl Machine {
     /// # Safety
     /// As for [`launch`](Self::launch).
     pub unsafe fn builtin(&self, work: &Builtin, at: &[usize]) -> Outcome {
+        if let Builtin::CopyBlocks(copy) = work {
+            let sets = block_sets(copy, at.len());
+            let operands = sets.iter().zip(at).enumerate();
+            let operands = operands.map(|(parameter, ([used, written], &address))| Operand {
+                address,
+                bytes: used.end() * copy.block_bytes,
+                is_written: written.end() > 0,
+                parameter,
+                role: Role::Unpassed,
+                blocks: Some(Blocks {
+                    bytes: copy.block_bytes,
+                    used: used.words(),
+                    written: written.words(),
+                }),
+            });
+            // SAFETY: the caller's promise.
+            return unsafe {
+                BuiltinRun { machine: self, operands: operands.collect() }.builtin(work, at)
+            };
+        }
         let mut operands = HashMap::new();
         // A result that is also an input is the later of the two, and takes its place.
         for (parameter, (&address, (bytes, is_written))) in
@@ -214,6 +234,16 @@ impl PtxKernel {
             .check_block(grid.threads(), grid.shared_bytes())
             .map_err(|reason| invalid("grid", reason))
     }
+}
+
+/// For each of a copy's one or two operands, the blocks that it uses and those that it writes.
+fn block_sets(copy: &BlockCopy, operands: usize) -> Vec<[Bits; 2]> {
+    let mut sets = vec![<[Bits; 2]>::default(); operands];
+    for &[from, to] in &*copy.pairs {
+        sets[0][0].insert(from as usize);
+        sets[operands - 1].iter_mut().for_each(|set| set.insert(to as usize));
+    }
+    sets
 }
 
 /// The launches of one built-in, which may touch only its operands.

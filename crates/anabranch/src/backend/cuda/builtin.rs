@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::{Context, Function, Queue};
-use crate::backend::{Builtin, Numbers};
+use crate::backend::{BlockCopy, Builtin, Numbers};
 use crate::base::error::Outcome;
 use crate::base::grid::Grid;
 use crate::base::number::NumberKind;
@@ -15,10 +15,18 @@ const THREADS: usize = 256;
 const PIECE: usize = 256;
 /// The most partial sums into which one channel of a bias gradient is split.
 const BIAS_GRADIENT_PARTS: usize = 256;
+/// The pairs that `copy_many_blocks` takes. A kernel's parameters may have 4 KiB in all.
+const MANY_PAIRS: usize = 504;
+/// The bytes of a block that a warp copies at a time.
+const STRETCH: usize = 2048;
+/// So many threads keep the link to the host busy, and leave the rest of the GPU to other streams.
+const THREADS_FOR_PINNED: usize = 32 * THREADS;
 
 /// The lists are indexed by element size as a power of two, by `NumberKind` or by `FloatKind`.
 pub(crate) struct Builtins<Function> {
     copy: Function,
+    copy_few_blocks: Function,
+    copy_many_blocks: Function,
     pub(super) wait_for_flag: Function,
     pub(super) ballast: Function,
     fill: Vec<Function>,
@@ -44,6 +52,8 @@ impl<Function> Builtins<Function> {
         let (numbers, floats) = ("I8 I16 I32 I64 U8 U16 U32 U64 F16 Bf16 F32 F64", "F32 F16 Bf16");
         Ok(Self {
             copy: load("copy")?,
+            copy_few_blocks: load("copy_few_blocks")?,
+            copy_many_blocks: load("copy_many_blocks")?,
             wait_for_flag: load("wait_for_flag")?,
             ballast: load("ballast")?,
             fill: family("fill", "u8 u16 u32 u64")?,
@@ -194,8 +204,38 @@ pub(crate) trait Launcher {
                 Builtin::BiasGradient { kind, ref shape, parts } => {
                     self.bias_gradient(kind, shape, parts, at)
                 }
+                Builtin::CopyBlocks(ref copy) if copy.pairs.len() <= BlockCopy::FEW => {
+                    self.copy_blocks::<{ BlockCopy::FEW }>(&kernels.copy_few_blocks, copy, at)
+                }
+                Builtin::CopyBlocks(ref copy) => {
+                    self.copy_blocks::<MANY_PAIRS>(&kernels.copy_many_blocks, copy, at)
+                }
             }
         }
+    }
+
+    /// The list travels in the kernel's parameters, so a graph can hold it and nothing is staged.
+    ///
+    /// # Safety
+    /// The queue contract, and `kernel` takes a list of `N` pairs.
+    unsafe fn copy_blocks<const N: usize>(
+        &self,
+        kernel: &Self::Function,
+        copy: &BlockCopy,
+        at: &[usize],
+    ) -> Outcome {
+        let (from, to, bytes) = (at[0], at[at.len() - 1], copy.block_bytes);
+        let stretches = bytes.div_ceil(STRETCH);
+        let most_threads = if copy.is_pinned { THREADS_FOR_PINNED } else { usize::MAX };
+        let mut list = [[0u32; 2]; N];
+        for pairs in copy.pairs.chunks(N) {
+            list[..pairs.len()].copy_from_slice(pairs);
+            let warps = pairs.len() * stretches;
+            let grid = covering(most_threads.min(32 * warps));
+            // SAFETY: the kernel touches only the blocks of these pairs.
+            unsafe { launch!(self, kernel, grid, from, to, bytes, stretches, warps, list)? };
+        }
+        Ok(())
     }
 
     /// # Safety

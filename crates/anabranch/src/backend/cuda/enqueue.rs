@@ -27,6 +27,7 @@ impl Queue {
                 }
                 Operation::WaitForFlag(ref flag) => self.wait_for_flag(flag.address())?,
                 Operation::RaiseFlag(..) => return Err(mixed()),
+                Operation::RecordTime(ref timer) => self.record(timer.0.0.cuda()?)?,
                 // Given two host addresses, the driver would block until it had done the copy itself.
                 Operation::Copy { bytes, both_pinned: true } => {
                     self.copy_by_kernel(at[0], at[1], bytes)?;

@@ -45,6 +45,12 @@ pub(crate) struct Paging {
 }
 
 impl Paging {
+    /// Blocks that no [`Selection::set`] will replace. `used` has all the `written` ones too.
+    pub fn fixed(block_bytes: usize, used: Arc<Bits>, written: Arc<Bits>) -> Self {
+        let choice = Arc::new(Choice { count: used.count(), used, written });
+        Self { block_bytes, selection: Arc::new(Selection::new(choice.clone())), choice }
+    }
+
     /// Fails unless all the blocks lie within `bytes`.
     pub fn check(&self, bytes: usize) -> Outcome {
         let (end, blocks) = (self.choice.used.end(), bytes / self.block_bytes);

@@ -86,6 +86,66 @@ KERNEL copy(const u8* from, u8* to, u64 len) {
     EACH(i, len - 16 * packets) to[16 * packets + i] = from[16 * packets + i];
 }
 
+// The 16 bytes that start `shift` bytes into `low`, and go on in `high`.
+__device__ uint4 shifted(uint4 low, uint4 high, u32 shift) {
+    u32 w[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; i++) w[i] = shift & 8 ? w[i + 2] : w[i];
+#pragma unroll
+    for (int i = 0; i < 5; i++) w[i] = shift & 4 ? w[i + 1] : w[i];
+#pragma unroll
+    for (int i = 0; i < 4; i++) w[i] = ((u64)w[i + 1] << 32 | w[i]) >> shift % 4 * 8;
+    return make_uint4(w[0], w[1], w[2], w[3]);
+}
+
+// A whole warp copies one stretch of a block: 128 packets of 16 bytes. Loads and stores are aligned, and stay
+// within the block. If the two sides are aligned differently, each stored packet is cut from two loaded ones.
+__device__ __forceinline__ void copy_stretch(const u8* from, u8* to, u64 bytes, u64 stretch) {
+    u32 lane = threadIdx.x % 32, shift = ((u64)from - (u64)to) % 16;
+    u64 head = -(u64)to % 16;
+    head = min(bytes, head < shift ? head + 16 : head);
+    u64 loads = (bytes - head + shift) / 16, stores = shift && loads ? loads - 1 : loads;
+    const uint4* source = (const uint4*)(from + head - shift);
+    uint4* destination = (uint4*)(to + head);
+
+    u64 first = 128 * stretch + lane;
+    uint4 held[5] = {};
+#pragma unroll
+    for (int i = 0; i < 5; i++)
+        if (first + 32 * i < loads && (i < 4 || (shift && lane == 0))) held[i] = source[first + 32 * i];
+    if (shift) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            // Each thread needs the next one's packet, and the last needs the first one's next packet.
+            uint4 next = lane == 0 ? held[i + 1] : held[i];
+            next.x = __shfl_sync(~0u, next.x, (lane + 1) % 32);
+            next.y = __shfl_sync(~0u, next.y, (lane + 1) % 32);
+            next.z = __shfl_sync(~0u, next.z, (lane + 1) % 32);
+            next.w = __shfl_sync(~0u, next.w, (lane + 1) % 32);
+            held[i] = shifted(held[i], next, shift);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if (first + 32 * i < stores) destination[first + 32 * i] = held[i];
+
+    // Fewer than 32 bytes are left at each end.
+    u64 last = head + 16 * stores + lane;
+    if (stretch == 0 && lane < head) to[lane] = from[lane];
+    if (stretch == 0 && last < bytes) to[last] = from[last];
+}
+
+// Each block has `stretches` stretches, and the pairs in use have `total`.
+#define COPY_BLOCKS(name, N) \
+    struct Pairs##N { u32 blocks[N][2]; }; \
+    KERNEL name(const u8* from, u8* to, u64 bytes, u64 stretches, u64 total, Pairs##N pairs) { \
+        EACH(thread, 32 * total) { \
+            u64 pair = thread / 32 / stretches, stretch = thread / 32 - pair * stretches; \
+            copy_stretch(from + pairs.blocks[pair][0] * bytes, to + pairs.blocks[pair][1] * bytes, bytes, stretch); \
+        } \
+    }
+COPY_BLOCKS(copy_few_blocks, 32) COPY_BLOCKS(copy_many_blocks, 504)
+
 // Writes the first `used` bytes of `piece` at `len` places that lie `stride` bytes apart.
 struct Piece { u8 bytes[256]; };
 KERNEL fill_piece(u8* to, u64 len, u64 stride, u64 used, Piece piece) {
