@@ -28,7 +28,7 @@ pub use issue::{
 };
 pub use models::resnet50_memory;
 pub use new_shapes::new_shapes;
-pub use server::{SERVER_ROWS, swapping};
+pub use server::{Pass, SERVER_ROWS, Served, serve, swapping};
 pub use timing::{Sampler, medians, noise, sampler, sampler_on_threads};
 pub use tiny::{TINY_LEN, TINY_SOURCE, check_tiny};
 pub use transfer::{LARGE_BYTES, round_trip};

@@ -8,7 +8,7 @@ mod template;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anabranch::{Device, ErrorKind, Tuning, bf16};
+use anabranch::{Device, ErrorKind, bf16};
 use anabranch_models::{GenerateOptions, Llama, LlamaConfig, LlamaError, LlamaFloat};
 use anyhow::Result;
 use chat::Chat;
@@ -23,7 +23,7 @@ use crate::profile::ProfileOptions;
 /// Answer prompts with a language model of the Llama architecture
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to ask. Several prompts run as one batch
+    /// What to ask. Several prompts share their steps
     #[arg(value_name = "PROMPT", required = true)]
     prompts: Vec<String>,
     /// A model on the Hugging Face Hub, or a folder that holds one
@@ -43,7 +43,7 @@ pub struct Args {
     /// Makes the draws repeatable [default: a new one, which is printed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Issue each token's operations anew, instead of replaying a captured graph
+    /// Issue a lone reply's steps anew, instead of replaying a captured graph
     #[arg(long)]
     eager: bool,
     /// Print JSON, with the tokens
@@ -67,8 +67,7 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    // Only the captured step is worth tuning: each length of prompt has shapes of its own, which run once.
-    let device = options::open_for_dense_networks(args.options.config_with(Tuning::Adaptive)?)?;
+    let device = options::open_for_dense_networks(args.options.config()?)?;
     let folder = files::locate(&args.model)?;
     match args.precision {
         Float::F32 => generate::<f32>(&args, &device, &folder, "f32"),

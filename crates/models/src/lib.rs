@@ -6,6 +6,7 @@ mod resnet;
 
 pub use cnn::{Batch, Cnn, CnnWeights, Example, Progress, Trainer};
 pub use llama::{
-    GenerateOptions, Generation, Llama, LlamaConfig, LlamaError, LlamaFloat, NewToken,
+    Engine, EngineOptions, GenerateOptions, Generation, Llama, LlamaConfig, LlamaError, LlamaFloat,
+    NewToken,
 };
 pub use resnet::{Architecture, Classifier, Precision, ResNet, ResNetWeights, WeightsError};

@@ -1,6 +1,6 @@
 //! `peers OUT.json [ROW…]` times Anabranch beside its peers, taking turns on the same work.
 //!
-//! `ANABRANCH_DEVICE` chooses the device. The rows `scaling`, `memory` and `new_shapes` are reported apart.
+//! `ANABRANCH_DEVICE` chooses the device. The rows `scaling`, `memory`, `new_shapes` and `serve` are reported apart.
 //! On the CPU, `scaling` runs only if it is named. So do a server's rows on either device, and `server`
 //! names them all for a GPU. `awkward` names the loops that are compared with automatic graphs off. Python starts when a row first needs it.
 
@@ -27,6 +27,9 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let path = arguments.next().context("usage: peers OUT.json [ROW…]")?;
     let mut chosen: Vec<String> = arguments.collect();
+    if chosen.iter().any(|name| name == "server") {
+        chosen.push("serve".into());
+    }
     for (group, rows) in [("server", SERVER_ROWS), ("awkward", AWKWARD_ROWS)] {
         if let Some(place) = chosen.iter().position(|name| name == group) {
             chosen.splice(place..=place, rows.iter().map(|row| row.name.into()));
@@ -37,7 +40,7 @@ fn main() -> Result<()> {
         .chain(SERVER_ROWS)
         .chain(AWKWARD_ROWS)
         .map(|row| row.name)
-        .chain(["scaling", "memory", "new_shapes"])
+        .chain(["scaling", "memory", "new_shapes", "serve"])
         .collect();
     ensure!(chosen.iter().all(|name| names.contains(&name.as_str())), "the rows are {names:?}");
     let config = bench::with_tuning(Config::from_env()?, Tuning::Quick);
@@ -64,6 +67,21 @@ fn main() -> Result<()> {
     };
     save(&report)?;
     let mut failed = Vec::new();
+    // This comes first, since other rows would load the libraries' kernels for it.
+    if chosen.iter().any(|name| name == "serve") {
+        match serve(&config) {
+            Ok(served) => {
+                let [ours, warm] = ["ours", "warm"].map(|pass| &served[pass]["total"]);
+                report["rows"]["serve"] = json!({ "ours": ours, "warm": warm });
+                report["serve"] = served;
+            }
+            Err(error) => {
+                eprintln!("{:22}failed: {error:#}", "serve");
+                failed.push("serve");
+            }
+        }
+        save(&report)?;
+    }
     let named = SERVER_ROWS.iter().chain(AWKWARD_ROWS).filter(|_| !chosen.is_empty());
     for row in ROWS.iter().chain(named).filter(|row| wanted(row.name)) {
         let measured = (row.prepare)(&config).and_then(|ours| {
@@ -81,36 +99,31 @@ fn main() -> Result<()> {
         match measured {
             Ok(times) => report["rows"][row.name] = times,
             Err(error) => {
-                eprintln!("{:18}failed: {error:#}", row.name);
+                eprintln!("{:22}failed: {error:#}", row.name);
                 failed.push(row.name);
             }
         }
         save(&report)?;
     }
     if let Some(time) = report["rows"]["decode_1b"]["ours"].as_f64() {
-        // The row `min` reads 1 GiB once, which is as fast as the memory goes.
-        let reading = ROWS.iter().filter(|row| row.name == "min").map(|row| (row.prepare)(&config));
-        let per_gib =
-            medians(&mut reading.collect::<Result<Vec<_>>>()?, Duration::from_secs(1))?[0];
+        let per_gib = time_per_gib(&config)?;
         report["decode_1b_share_of_bandwidth"] = json!(LLAMA_1B_GIB * per_gib / time);
-        println!("{:18}{:.2}", "its bandwidth", LLAMA_1B_GIB * per_gib / time);
+        println!("{:22}{:.2}", "its bandwidth", LLAMA_1B_GIB * per_gib / time);
     }
     if wanted("new_shapes") {
         let mut times = bench::new_shapes(&Config::from_env()?)?;
         let first = times.remove(0);
-        times.sort_by(f64::total_cmp);
-        let [median, ninety_ninth, slowest] =
-            [50, 99, 100].map(|share| times[(times.len() - 1) * share / 100]);
+        let [median, ninety_ninth, slowest] = median_p99_and_slowest(times);
         report["new_shapes"] =
             json!({ "first": first, "median": median, "p99": ninety_ninth, "slowest": slowest });
-        println!("{:18}{}", "new_shapes", report["new_shapes"]);
+        println!("{:22}{}", "new_shapes", report["new_shapes"]);
     }
     if wanted("scaling") {
         for series in scaling::SERIES.iter().filter(|series| gpu || !series.needs_gpu) {
             match series.measure(&config) {
                 Ok(times) => report["scaling"][series.name] = times,
                 Err(error) => {
-                    eprintln!("{:18}failed: {error:#}", series.name);
+                    eprintln!("{:22}failed: {error:#}", series.name);
                     failed.push(series.name);
                 }
             }
@@ -121,11 +134,53 @@ fn main() -> Result<()> {
         let ours = bench::resnet50_memory(&config)?;
         let ours = json!({ "live": ours.peak_live, "reserved": ours.peak_reserved });
         report["resnet50_peak_bytes"] = json!({ "ours": ours, "pytorch": python.ask("memory")? });
-        println!("{:18}{}", "memory", report["resnet50_peak_bytes"]);
+        println!("{:22}{}", "memory", report["resnet50_peak_bytes"]);
     }
     save(&report)?;
     ensure!(failed.is_empty(), "these rows failed: {failed:?}");
     Ok(())
+}
+
+/// The row `min` reads 1 GiB once, which is as fast as the memory goes.
+fn time_per_gib(config: &Config) -> Result<f64> {
+    let reading = ROWS.iter().filter(|row| row.name == "min").map(|row| (row.prepare)(config));
+    Ok(medians(&mut reading.collect::<Result<Vec<_>>>()?, Duration::from_secs(1))?[0])
+}
+
+fn median_p99_and_slowest(mut times: Vec<f64>) -> [f64; 3] {
+    times.sort_by(f64::total_cmp);
+    [50, 99, 100].map(|share| times[(times.len() - 1) * share / 100])
+}
+
+/// A cold pass and a warm one, with the default settings. `tuned` is only for the memory's bandwidth.
+fn serve(tuned: &Config) -> Result<Value> {
+    let bench::Served { setup, cold, warm } = bench::serve(&Config::from_env()?)?;
+    let per_gib = time_per_gib(tuned)?;
+    let [cold_total, warm_total] = [&cold, &warm].map(|pass| pass.steps.iter().sum::<f64>());
+    let changed = cold.replies.iter().zip(&warm.replies).filter(|(a, b)| a != b).count();
+    println!(
+        "{:22}ours {cold_total:.0} µs, warm {warm_total:.0} µs ({:.4}); setup {setup:.0} µs, {changed} replies differ",
+        "serve",
+        cold_total / warm_total
+    );
+    let mut report = json!({ "setup": setup, "replies_that_differ": changed });
+    for (name, pass, total) in [("ours", cold, cold_total), ("warm", warm, warm_total)] {
+        let tokens: usize = pass.replies.iter().map(Vec::len).sum();
+        let [median, ninety_ninth, slowest] = median_p99_and_slowest(pass.steps[1..].to_vec());
+        report[name] = json!({
+            "total": total,
+            "tokens_a_second": tokens as f64 * 1e6 / total,
+            "steps": pass.steps.len(),
+            "first": pass.steps[0],
+            "median": median,
+            "p99": ninety_ninth,
+            "slowest": slowest,
+            "slowest_step": pass.steps.iter().position(|&time| time == slowest),
+            "share_of_bandwidth": pass.bytes as f64 / f64::from(1 << 30) * per_gib / total,
+        });
+        println!("  {name:20}{}", report[name]);
+    }
+    Ok(report)
 }
 
 type Named = Vec<(&'static str, Sampler)>;
@@ -193,6 +248,6 @@ fn measure(row: &str, named: Vec<(impl ToString, Sampler)>, seconds: f64) -> Res
         .iter()
         .zip(&times)
         .map(|(name, time)| format!("{name} {time:.3} µs ({:.4})", times[0] / time));
-    println!("{row:18}{}", cells.collect::<Vec<_>>().join(", "));
+    println!("{row:22}{}", cells.collect::<Vec<_>>().join(", "));
     Ok(names.into_iter().zip(times.into_iter().map(Value::from)).collect::<Map<_, _>>().into())
 }

@@ -61,6 +61,17 @@ impl View for Random {
 }
 
 impl Shape {
+    /// The size of its matrices in `bf16`.
+    pub fn weight_bytes(self) -> usize {
+        let layer = 2 * self.hidden + 2 * self.key_heads * HEAD + 3 * self.intermediate;
+        2 * self.hidden * (self.layers * layer + self.vocabulary)
+    }
+
+    /// The size of one token's keys and values in `bf16`.
+    pub fn cache_bytes(self) -> usize {
+        2 * self.layers * 2 * self.key_heads * HEAD
+    }
+
     /// A folder with the model, which has no end token.
     pub fn save(self) -> Result<TempDir> {
         let (Self { layers, hidden, intermediate, key_heads, vocabulary }, folder) =

@@ -5,6 +5,7 @@ mod decode;
 mod files;
 mod products;
 mod rows;
+mod serve;
 mod swap;
 
 use std::time::Instant;
@@ -13,6 +14,7 @@ use anabranch::{Config, Device};
 use anyhow::{Result, ensure};
 use decode::Way;
 use files::{LLAMA_1B, SMOL_135M};
+pub use serve::{Pass, Served, serve};
 pub use swap::swapping;
 
 use crate::{Row, Sampler};

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::path::Path;
 
-use anabranch::{Array, Device, Matmul, OwnedView, Stream};
+use anabranch::{Array, AttentionInputs, Device, Matmul, OwnedView, Stream};
 use rayon::prelude::*;
 
-use super::cache::Cache;
+use super::cache::{Batch, Cache, PAGE};
 use super::checkpoint::Checkpoint;
-use super::kernels::{Fused, Kernels, Row};
+use super::kernels::{Fused, Kernels};
 use super::{LlamaConfig, LlamaFloat, Result};
 
 /// A language model whose weights are on a device, as `f32` or `bf16`.
@@ -94,30 +94,30 @@ impl<T: LlamaFloat> Llama<T> {
         &self.config
     }
 
-    /// Runs tokens through the layers, adds their keys and values to the cache, and returns their
-    /// hidden states. Rows may come from one sequence, as a prompt's do, or from many.
+    /// Runs a batch through the layers, adds its keys and values to their caches, and returns its
+    /// hidden states.
     ///
     /// # Safety
-    /// Each row's token is in the vocabulary, and `cache` was made for this model and has grown
-    /// to the row's position. No two rows have the same position in the same sequence.
+    /// Each row's token is in the vocabulary or is a place in `likeliest`. The caches were made for this
+    /// model and have all the batch's pages, and no two rows have the same slot.
     pub(super) unsafe fn forward(
         &self,
         stream: &Stream,
-        rows: &Array<Row>,
-        cache: &mut Cache<T>,
+        batch: &Batch,
+        likeliest: &Array<u32>,
+        caches: &mut [Cache<T>],
     ) -> anabranch::Result<Array<T>> {
-        let (kernels, count, table) = (&self.kernels, rows.len(), &cache.table);
+        let (kernels, Batch { rows, table, .. }) = (&self.kernels, batch);
         // SAFETY: the caller vouches for the tokens.
-        let mut x = unsafe { kernels.embed(stream, rows, &self.embedding)? };
-        let layers = self.layers.iter().zip(&mut cache.pools);
+        let mut x = unsafe { kernels.embed(stream, rows, likeliest, &self.embedding)? };
+        let (layers, count) = (self.layers.iter().zip(caches), rows.len());
         if let (Some(fused), 1) = (&self.fused, count) {
-            for (layer, pool) in layers {
-                let (place, qkv) =
-                    ((rows, table, &self.frequencies), [&layer.attention_norm, &layer.qkv]);
+            for (layer, cache) in layers {
+                let (place, qkv) = ((rows, &self.frequencies), [&layer.attention_norm, &layer.qkv]);
                 // SAFETY: the caller vouches for the position and the table, and nothing writes the weights.
                 unsafe {
-                    let q = fused.project(stream, place, &x, qkv, pool)?;
-                    let attended = kernels.attend(stream, rows, table, &q, pool)?;
+                    let q = fused.project(stream, place, &x, qkv, cache)?;
+                    let attended = kernels.attend(stream, rows, table, &q, cache)?;
                     fused.add_attention(stream, &attended, &layer.attention_out, &mut x)?;
                     fused.add_mlp(
                         stream,
@@ -128,13 +128,22 @@ impl<T: LlamaFloat> Llama<T> {
             }
             return Ok(x);
         }
-        for (layer, pool) in layers {
+        for (layer, cache) in layers {
             let normed = kernels.rms_norm(stream, &x, &layer.attention_norm)?;
             let qkv = dense(stream, count, &normed, &layer.qkv)?;
-            // SAFETY: the caller vouches for the positions and the table.
-            let attended = unsafe {
-                let q = kernels.rotate(stream, rows, table, &self.frequencies, &qkv, pool)?;
-                kernels.attend(stream, rows, table, &q, pool)?
+            // SAFETY: the caller vouches for the slots.
+            let q = unsafe { kernels.rotate(stream, rows, &self.frequencies, &qkv, cache)? };
+            let attended = if count == 1 {
+                // SAFETY: the caller vouches for the table.
+                unsafe { kernels.attend(stream, rows, table, &q, cache)? }
+            } else {
+                let inputs = AttentionInputs::new(&q, &cache.keys, &cache.values)
+                    .query_lens(&batch.query_lens)
+                    .key_lens(&batch.key_lens)
+                    .pages(PAGE, table);
+                let mut attended = stream.alloc(q.len())?;
+                stream.attention(&batch.attention(self.config.heads), inputs, &mut attended)?;
+                attended
             };
             add_dense(stream, count, &attended, &layer.attention_out, &mut x)?;
 

@@ -2,14 +2,29 @@
 
 use rayon::prelude::*;
 
-use super::{BLOCK, Candidate, Heads, LlamaFloat, PARTS, Row};
+use super::{Candidate, Heads, LlamaFloat, NO_TOKEN, PAGE, PARTS, Row};
 
 /// Fewer values than this are not worth handing to another thread.
 const MIN_JOB: usize = 1 << 14;
 
-pub fn embed<T: LlamaFloat>(hidden: usize, rows: &[Row], embedding: &[T], x: &mut [T]) {
-    for (row, x) in rows.iter().zip(x.chunks_exact_mut(hidden)) {
-        x.copy_from_slice(&embedding[row.token as usize * hidden..][..hidden]);
+pub fn embed<T: LlamaFloat>(
+    hidden: usize,
+    rows: &[Row],
+    likeliest: &[u32],
+    embedding: &[T],
+    x: &mut [T],
+) {
+    let vocabulary = embedding.len() / hidden;
+    let token = |row: &Row| match (row.token as usize).checked_sub(vocabulary) {
+        Some(place) => likeliest[place].min(vocabulary as u32 - 1),
+        None => row.token,
+    };
+    gather(hidden, &Vec::from_iter(rows.iter().map(token)), embedding, x);
+}
+
+pub fn gather<T: LlamaFloat>(hidden: usize, rows: &[u32], x: &[T], y: &mut [T]) {
+    for (&row, y) in rows.iter().zip(y.chunks_exact_mut(hidden)) {
+        y.copy_from_slice(&x[row as usize * hidden..][..hidden]);
     }
 }
 
@@ -24,20 +39,13 @@ pub fn rms_norm<T: LlamaFloat>(x: &[T], weights: &[T], y: &mut [T], epsilon: f32
     });
 }
 
-/// Where a position's key starts in the pool. Its value is a block of keys further on.
-fn key_at(heads: Heads, table: &[u32], row: &Row, head: usize, position: usize) -> usize {
-    let block = table[row.blocks as usize + position / BLOCK] as usize;
-    ((block * heads.key + head) * 2 * BLOCK + position % BLOCK) * heads.dim
-}
-
 pub fn rotate<T: LlamaFloat>(
     heads: Heads,
     rows: &[Row],
-    table: &[u32],
     frequencies: &[f32],
     qkv: &[T],
     q: &mut [T],
-    pool: &mut [T],
+    [all_keys, all_values]: [&mut [T]; 2],
 ) {
     let (dim, half) = (heads.dim, heads.dim / 2);
     let vectors = qkv.chunks_exact(heads.qkv_len()).zip(q.chunks_exact_mut(heads.query_len()));
@@ -54,46 +62,37 @@ pub fn rotate<T: LlamaFloat>(
         let (queries, rest) = qkv.split_at(heads.query_len());
         let (keys, values) = rest.split_at(heads.key_len());
         queries.chunks(dim).zip(q.chunks_mut(dim)).for_each(|(from, to)| rotate(from, to));
-        for (head, (key, value)) in keys.chunks(dim).zip(values.chunks(dim)).enumerate() {
-            let at = key_at(heads, table, row, head, row.position as usize);
-            rotate(key, &mut pool[at..][..dim]);
-            pool[at + BLOCK * dim..][..dim].copy_from_slice(value);
-        }
+        let at = row.slot as usize * heads.key_len();
+        keys.chunks(dim)
+            .zip(all_keys[at..].chunks_mut(dim))
+            .for_each(|(from, to)| rotate(from, to));
+        all_values[at..][..values.len()].copy_from_slice(values);
     }
 }
 
 pub fn attend<T: LlamaFloat>(
     heads: Heads,
-    rows: &[Row],
+    row: Row,
     table: &[u32],
     q: &[T],
-    pool: &[T],
+    [keys, values]: [&[T]; 2],
     y: &mut [T],
 ) {
-    let dim = heads.dim;
+    let (dim, len) = (heads.dim, row.position as usize + 1);
+    let slot = |position: usize| table[position / PAGE] as usize * PAGE + position % PAGE;
+    let starts = Vec::from_iter((0..len).map(|position| slot(position) * heads.key_len()));
     y.par_chunks_mut(dim).zip(q.par_chunks(dim)).enumerate().for_each(|(index, (y, q))| {
-        let row = &rows[index / heads.query];
-        let (head, len) =
-            (index % heads.query / (heads.query / heads.key), row.position as usize + 1);
-        // The sequence's keys, or with an offset its values, in a slice for each block.
-        let blocks = |offset: usize| {
-            (0..len).step_by(BLOCK).map(move |first| {
-                let at = key_at(heads, table, row, head, first) + offset;
-                &pool[at..][..BLOCK.min(len - first) * dim]
-            })
-        };
-
+        let head = index / (heads.query / heads.key) * dim;
         let q: Vec<f32> = q.iter().map(|q| q.wide() / (dim as f32).sqrt()).collect();
-        let mut weights = Vec::with_capacity(len);
-        blocks(0).for_each(|keys| weights.extend(keys.chunks_exact(dim).map(|key| dot(&q, key))));
+        let mut weights =
+            Vec::from_iter(starts.iter().map(|at| dot(&q, &keys[at + head..][..dim])));
         let most = weights.iter().copied().fold(f32::MIN, f32::max);
         weights.iter_mut().for_each(|weight| *weight = (*weight - most).exp());
 
         let mut sums = vec![0.0; dim];
-        for (values, weights) in blocks(BLOCK * dim).zip(weights.chunks(BLOCK)) {
-            for (value, weight) in values.chunks_exact(dim).zip(weights) {
-                sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value.wide());
-            }
+        for (at, weight) in starts.iter().zip(&weights) {
+            let value = &values[at + head..][..dim];
+            sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value.wide());
         }
         let total: f32 = weights.iter().sum();
         y.iter_mut().zip(sums).for_each(|(y, sum)| *y = T::narrow(sum / total));
@@ -121,6 +120,13 @@ pub fn argmax<T: LlamaFloat>(vocabulary: usize, logits: &[T], best: &mut [Candid
         });
         *best = candidates.fold(Candidate::NONE, Candidate::or_greater);
     });
+}
+
+pub fn pick(parts: &[Candidate], tokens: &mut [u32]) {
+    for (parts, token) in parts.chunks_exact(PARTS).zip(tokens) {
+        let best = parts.iter().copied().fold(Candidate::NONE, Candidate::or_greater);
+        *token = if best.logit.is_finite() { best.token } else { NO_TOKEN };
+    }
 }
 
 /// Keeps 16 separate sums, which lets the compiler use vectors.

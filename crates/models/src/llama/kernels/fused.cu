@@ -78,11 +78,11 @@ __device__ float2 multiply(const Value* x, const Value* weights, int first, int 
 }
 
 // A team has the two values of a head that are turned together.
-PRODUCT project(const Row* rows, const unsigned* table, const float* frequencies, const Value* x, const Value* norm,
-                const Value* weights, Value* q, Value* pool, float epsilon) {
+PRODUCT project(const Row* rows, const float* frequencies, const Value* x, const Value* norm, const Value* weights,
+                Value* q, Value* keys, Value* values, float epsilon) {
     int head = team_in_grid() / HALF, pair = team_in_grid() % HALF, first = min(head, HEADS - 1) * HEAD_DIM + pair;
     float2 sums = multiply<HIDDEN, true>(x, weights, first, first + HALF, norm, epsilon);
-    if (threadIdx.x == 0 && head < HEADS) turn_and_store(rows[0], table, frequencies, head, pair, sums.x, sums.y, q, pool);
+    if (threadIdx.x == 0 && head < HEADS) turn_and_store(rows[0], frequencies, head, pair, sums.x, sums.y, q, keys, values);
 }
 
 // A team has a gate and its up.

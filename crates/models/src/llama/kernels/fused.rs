@@ -5,6 +5,7 @@ use anabranch::{Array, Device, Grid, In, Kernel, Out, OwnedView, Result, Stream}
 
 use super::{LlamaFloat, Row, load_early, named};
 use crate::llama::LlamaConfig;
+use crate::llama::cache::Cache;
 use crate::llama::config::Heads;
 
 /// The threads in a block.
@@ -12,7 +13,7 @@ pub(super) const THREADS: usize = 128;
 /// A thread loads so many packets of 16 bytes from each of its two rows at once.
 pub(super) const DEPTH: usize = 4;
 
-type Project<T> = (In<Row>, In<u32>, In<f32>, In<T>, In<T>, In<T>, Out<T>, Out<T>, f32);
+type Project<T> = (In<Row>, In<f32>, In<T>, In<T>, In<T>, Out<T>, Out<T>, Out<T>, f32);
 type Normed<T> = (In<T>, In<T>, In<T>, Out<T>, f32);
 type Add<T> = (In<T>, In<T>, Out<T>);
 
@@ -52,23 +53,23 @@ impl<T: LlamaFloat> Fused<T> {
     }
 
     /// Norms `x`, projects it, and turns the queries and keys. Returns the queries, and stores the keys
-    /// and values in the pool.
+    /// and values in the cache.
     ///
     /// # Safety
-    /// The promise for the matrix, and the table gives the row's position a place in the pool.
+    /// The promise for the matrix, and the cache has the row's slot.
     pub unsafe fn project(
         &self,
         stream: &Stream,
-        (row, table, frequencies): (&Array<Row>, &Array<u32>, &Array<f32>),
+        (row, frequencies): (&Array<Row>, &Array<f32>),
         x: &Array<T>,
         [norm, matrix]: [&OwnedView<T>; 2],
-        pool: &mut Array<T>,
+        Cache { keys, values }: &mut Cache<T>,
     ) -> Result<Array<T>> {
         assert!(row.len() == 1 && frequencies.len() == self.heads.dim / 2);
         assert_eq!(norm.len(), x.len());
         let grid = self.grid(x, matrix, [self.heads.qkv_len(), self.hidden]);
         let mut q = stream.alloc(self.heads.query_len())?;
-        let arguments = (row, table, frequencies, x, norm, matrix, &mut q, pool, self.epsilon);
+        let arguments = (row, frequencies, x, norm, matrix, &mut q, keys, values, self.epsilon);
         // SAFETY: the caller's promise and the lengths above. Each team writes its own pair.
         unsafe { stream.launch(&self.project, grid, arguments)? };
         Ok(q)

@@ -22,7 +22,7 @@ const unsigned ALL_LANES = 0xffffffff;
 const int WARPS = THREADS / 32, HALF = HEAD_DIM / 2, HEADS = QUERY_HEADS + 2 * KEY_HEADS;
 
 struct Row {
-    unsigned token, position, blocks;
+    unsigned token, position, slot;
 };
 
 struct Candidate {
@@ -41,6 +41,7 @@ struct Vector {
 };
 typedef Vector<HIDDEN> State;
 typedef Vector<HEAD_DIM> Head;
+typedef Vector<INTERMEDIATE> Gates;
 
 // The next kernel may start once each block has let it. A kernel that waits must have no `__restrict__`
 // pointer, which would let the compiler move a load to before the wait.
@@ -62,17 +63,25 @@ __device__ float sum_of_lanes(float x) {
     return x;
 }
 
-// Where a position's key starts in the pool. Its value is a block of keys further on.
-__device__ size_t key_at(const unsigned* table, Row row, int head, unsigned position) {
-    size_t block = table[row.blocks + position / BLOCK];
-    return ((block * KEY_HEADS + head) * 2 * BLOCK + position % BLOCK) * HEAD_DIM;
+// Where a head of a slot starts among the keys, and among the values.
+__device__ size_t head_at(unsigned slot, int head) { return ((size_t)slot * KEY_HEADS + head) * HEAD_DIM; }
+
+__device__ void copy_state(const State::Packet* from, unsigned row, State::Packet* to) {
+    from += (size_t)row * State::PACKETS;
+    to += (size_t)blockIdx.x * State::PACKETS;
+    for (int p = threadIdx.x; p < State::PACKETS; p += THREADS) to[p] = from[p];
 }
 
-KERNEL embed(const Row* __restrict__ rows, const State::Packet* __restrict__ embedding, State::Packet* x) {
+KERNEL embed(const Row* __restrict__ rows, const unsigned* __restrict__ likeliest,
+             const State::Packet* __restrict__ embedding, State::Packet* x) {
     let_next_start();
-    embedding += (size_t)rows[blockIdx.x].token * State::PACKETS;
-    x += (size_t)blockIdx.x * State::PACKETS;
-    for (int p = threadIdx.x; p < State::PACKETS; p += THREADS) x[p] = embedding[p];
+    unsigned token = rows[blockIdx.x].token;
+    if (token >= VOCABULARY) token = min(likeliest[token - VOCABULARY], VOCABULARY - 1u);
+    copy_state(embedding, token, x);
+}
+
+KERNEL gather(const unsigned* __restrict__ rows, const State::Packet* __restrict__ x, State::Packet* y) {
+    copy_state(x, rows[blockIdx.x], y);
 }
 
 KERNEL rms_norm(const State::Packet* __restrict__ x, const State::Packet* __restrict__ weights, State::Packet* y,
@@ -102,12 +111,11 @@ KERNEL rms_norm(const State::Packet* __restrict__ x, const State::Packet* __rest
 }
 
 // `a` and `b` lie half a head apart in a query, a key or a value. `q` is the row's queries.
-__device__ void turn_and_store(Row row, const unsigned* table, const float* frequencies, int head, int pair, float a,
-                               float b, Value* q, Value* pool) {
+__device__ void turn_and_store(Row row, const float* frequencies, int head, int pair, float a, float b, Value* q,
+                               Value* keys, Value* values) {
     bool is_value = head >= QUERY_HEADS + KEY_HEADS;
     Value* to = head < QUERY_HEADS ? q + head * HEAD_DIM
-                                   : pool + key_at(table, row, (head - QUERY_HEADS) % KEY_HEADS, row.position);
-    if (is_value) to += BLOCK * HEAD_DIM;
+                                   : (is_value ? values : keys) + head_at(row.slot, (head - QUERY_HEADS) % KEY_HEADS);
     float sin = 0, cos = 1;
     if (!is_value) sincosf(row.position * frequencies[pair], &sin, &cos);
     to[pair] = narrow(a * cos - b * sin);
@@ -115,19 +123,20 @@ __device__ void turn_and_store(Row row, const unsigned* table, const float* freq
 }
 
 // A thread has one such pair.
-KERNEL rotate(const Row* __restrict__ rows, const unsigned* __restrict__ table, const float* __restrict__ frequencies,
-              const Value* __restrict__ qkv, Value* q, Value* pool) {
+KERNEL rotate(const Row* __restrict__ rows, const float* __restrict__ frequencies, const Value* __restrict__ qkv,
+              Value* q, Value* keys, Value* values) {
     int index = blockIdx.y * THREADS + threadIdx.x, head = index / HALF, pair = index % HALF;
     if (head >= HEADS) return;
     qkv += ((size_t)blockIdx.x * HEADS + head) * HEAD_DIM;
     q += (size_t)blockIdx.x * QUERY_HEADS * HEAD_DIM;
-    turn_and_store(rows[blockIdx.x], table, frequencies, head, pair, widen(qkv[pair]), widen(qkv[HALF + pair]), q, pool);
+    turn_and_store(rows[blockIdx.x], frequencies, head, pair, widen(qkv[pair]), widen(qkv[HALF + pair]), q, keys, values);
 }
 
 // A block has one query, `blockIdx.y`. Its threads form teams, each just wide enough to read a key
 // at once. The teams share out the positions, each keeps a running softmax of its own, and those
 // are merged at the end. So no score is stored, and any length runs with the same grid.
-KERNEL attend(const Row* rows, const unsigned* table, const Value* q, const Value* pool, Value* y) {
+KERNEL attend(const Row* rows, const unsigned* table, const Value* q, const Value* all_keys, const Value* all_values,
+              Value* y) {
     let_next_start();
     wait_for_earlier();
     const int WIDTH = Head::WIDTH, PACKETS = Head::PACKETS;
@@ -135,8 +144,8 @@ KERNEL attend(const Row* rows, const unsigned* table, const Value* q, const Valu
     // A lane has ROUNDS packets of each vector, and loads AHEAD positions before it uses any.
     const int ROUNDS = (PACKETS + LANES - 1) / LANES, AHEAD = 8;
     int lane = threadIdx.x % LANES, team = threadIdx.x / LANES, head = blockIdx.y / (QUERY_HEADS / KEY_HEADS);
-    Row row = rows[blockIdx.x];
-    size_t start = ((size_t)blockIdx.x * QUERY_HEADS + blockIdx.y) * HEAD_DIM;
+    Row row = rows[0];
+    size_t start = blockIdx.y * HEAD_DIM;
     // Lanes past the end of a vector read its last packet, and multiply it by a query of zeros.
     auto load = [&](const Value* vector, int round) {
         return ((const Head::Packet*)vector)[min(round * LANES + lane, PACKETS - 1)];
@@ -158,11 +167,12 @@ KERNEL attend(const Row* rows, const unsigned* table, const Value* q, const Valu
         Head::Packet keys[AHEAD][ROUNDS], values[AHEAD][ROUNDS];
 #pragma unroll
         for (int a = 0; a < AHEAD; a++) {
-            const Value* key = pool + key_at(table, row, head, min(position + a * TEAMS, row.position));
+            unsigned seen = min(position + a * TEAMS, row.position);
+            size_t at = head_at(table[seen / PAGE] * PAGE + seen % PAGE, head);
 #pragma unroll
             for (int r = 0; r < ROUNDS; r++) {
-                keys[a][r] = load(key, r);
-                values[a][r] = load(key + BLOCK * HEAD_DIM, r);
+                keys[a][r] = load(all_keys + at, r);
+                values[a][r] = load(all_values + at, r);
             }
         }
 #pragma unroll
@@ -203,16 +213,28 @@ KERNEL attend(const Row* rows, const unsigned* table, const Value* q, const Valu
     }
 }
 
-KERNEL swiglu(const Value* __restrict__ gate_up, Value* y) {
-    int i = blockIdx.y * THREADS + threadIdx.x;
-    if (i >= INTERMEDIATE) return;
-    gate_up += (size_t)blockIdx.x * 2 * INTERMEDIATE;
-    float gate = widen(gate_up[i]), up = widen(gate_up[INTERMEDIATE + i]);
-    y[(size_t)blockIdx.x * INTERMEDIATE + i] = narrow(silu(gate) * up);
+KERNEL swiglu(const Gates::Packet* __restrict__ gate_up, Gates::Packet* y) {
+    gate_up += (size_t)blockIdx.x * 2 * Gates::PACKETS;
+    y += (size_t)blockIdx.x * Gates::PACKETS;
+    for (int p = blockIdx.y * THREADS + threadIdx.x; p < Gates::PACKETS; p += gridDim.y * THREADS) {
+        Gates::Packet packet = gate_up[p], up = gate_up[Gates::PACKETS + p];
+#pragma unroll
+        for (int i = 0; i < Gates::WIDTH; i++)
+            packet.values[i] = narrow(silu(widen(packet.values[i])) * widen(up.values[i]));
+        y[p] = packet;
+    }
 }
 
 __device__ Candidate better(Candidate a, Candidate b) {
     return b.logit > a.logit || (b.logit == a.logit && b.token < a.token) ? b : a;
+}
+
+// The whole warp must call this.
+__device__ Candidate best_of_warp(Candidate best) {
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2)
+        best = better(best, {__shfl_xor_sync(ALL_LANES, best.logit, step), __shfl_xor_sync(ALL_LANES, best.token, step)});
+    return best;
 }
 
 // A block has one part of a row, `blockIdx.y`.
@@ -229,13 +251,19 @@ KERNEL argmax(const Value* logits, Candidate* result) {
     }
 
     __shared__ Candidate of_warp[WARPS];
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2)
-        best = better(best, {__shfl_xor_sync(ALL_LANES, best.logit, step), __shfl_xor_sync(ALL_LANES, best.token, step)});
+    best = best_of_warp(best);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = best;
     __syncthreads();
     if (threadIdx.x == 0) {
         for (int warp = 1; warp < WARPS; warp++) best = better(best, of_warp[warp]);
         result[(size_t)blockIdx.x * PARTS + blockIdx.y] = best;
     }
+}
+
+// A block is one warp, which takes the best of a row's parts.
+KERNEL pick(const Candidate* parts, unsigned* tokens) {
+    Candidate best = {-INFINITE, 0};
+    for (int part = threadIdx.x; part < PARTS; part += 32) best = better(best, parts[(size_t)blockIdx.x * PARTS + part]);
+    best = best_of_warp(best);
+    if (threadIdx.x == 0) tokens[blockIdx.x] = fabsf(best.logit) < INFINITE ? best.token : NO_TOKEN;
 }

@@ -10,14 +10,16 @@ use anabranch::{
 };
 
 pub(super) use self::fused::Fused;
-use super::cache::BLOCK;
+use super::LlamaConfig;
+use super::cache::{Cache, PAGE};
 use super::config::Heads;
-use super::{LlamaConfig, LlamaError};
 
 /// The threads in a block.
 const THREADS: usize = 256;
 /// `argmax` cuts a row of logits into this many parts, so that one row can fill a GPU.
-pub(super) const PARTS: usize = 64;
+const PARTS: usize = 64;
+/// What `argmax` gives for logits that are not all finite.
+pub(super) const NO_TOKEN: u32 = u32::MAX;
 
 /// A type in which a [`Llama`](super::Llama) stores weights and activations: `f32` or `bf16`.
 /// Sums are always made in `f32`.
@@ -71,17 +73,18 @@ impl Convert for bf16 {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Row {
+    /// The vocabulary's size plus `n` stands for the last step's `n`th token, which is still on the device.
     pub token: u32,
     /// The length of its sequence before it.
     pub position: u32,
-    /// Where its sequence's row of the block table starts.
-    pub blocks: u32,
+    /// The place of its key and value in the cache, counted in tokens.
+    pub slot: u32,
 }
 
 /// The likeliest token in a part of the vocabulary.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Candidate {
+struct Candidate {
     /// Infinity if any logit of the part is not finite.
     logit: f32,
     token: u32,
@@ -90,20 +93,15 @@ pub(super) struct Candidate {
 impl Candidate {
     const NONE: Self = Self { logit: f32::NEG_INFINITY, token: 0 };
 
-    /// The likeliest token of a row's parts, and the lowest of those that tie.
-    pub fn best(parts: &[Self]) -> Result<u32, LlamaError> {
-        let best = parts.iter().copied().fold(Self::NONE, Self::or_greater);
-        best.logit.is_finite().then_some(best.token).ok_or(LlamaError::NonFinite)
-    }
-
     fn or_greater(self, other: Self) -> Self {
         if other.logit > self.logit { other } else { self }
     }
 }
 
 type RmsNorm<T> = (In<T>, In<T>, Out<T>, f32);
-type Rotate<T> = (In<Row>, In<u32>, In<f32>, In<T>, Out<T>, Out<T>);
-type Attend<T> = (In<Row>, In<u32>, In<T>, In<T>, Out<T>);
+type Embed<T> = (In<Row>, In<u32>, In<T>, Out<T>);
+type Rotate<T> = (In<Row>, In<f32>, In<T>, Out<T>, Out<T>, Out<T>);
+type Attend<T> = (In<Row>, In<u32>, In<T>, In<T>, In<T>, Out<T>);
 
 pub(super) struct Kernels<T: LlamaFloat> {
     hidden: usize,
@@ -111,20 +109,25 @@ pub(super) struct Kernels<T: LlamaFloat> {
     vocabulary: usize,
     heads: Heads,
     epsilon: f32,
-    embed: Kernel<(In<Row>, In<T>, Out<T>)>,
+    embed: Kernel<Embed<T>>,
+    gather: Kernel<(In<u32>, In<T>, Out<T>)>,
     rms_norm: Kernel<RmsNorm<T>>,
     rotate: Kernel<Rotate<T>>,
     attend: Kernel<Attend<T>>,
     swiglu: Kernel<(In<T>, Out<T>)>,
     argmax: Kernel<(In<T>, Out<Candidate>)>,
+    pick: Kernel<(In<Candidate>, Out<u32>)>,
 }
 
 impl<T: LlamaFloat> Kernels<T> {
     pub fn load(device: &Device, config: &LlamaConfig) -> Result<Self> {
         let &LlamaConfig { hidden, intermediate, vocabulary, heads, .. } = config;
         let attend = || {
-            named::<T, Attend<T>>(device, config, "attend")
-                .cpu(move |(rows, table, q, pool, y)| cpu::attend(heads, rows, table, q, pool, y))
+            named::<T, Attend<T>>(device, config, "attend").cpu(
+                move |(rows, table, q, keys, values, y)| {
+                    cpu::attend(heads, rows[0], table, q, [keys, values], y)
+                },
+            )
         };
         let argmax = || {
             named::<T, (In<T>, Out<Candidate>)>(device, config, "argmax")
@@ -136,15 +139,18 @@ impl<T: LlamaFloat> Kernels<T> {
             vocabulary,
             heads,
             epsilon: config.norm_epsilon,
-            embed: named::<T, (In<Row>, In<T>, Out<T>)>(device, config, "embed")
-                .cpu(move |(rows, embedding, x)| cpu::embed(hidden, rows, embedding, x))
+            embed: named::<T, Embed<T>>(device, config, "embed")
+                .cpu(move |(rows, likeliest, all, x)| cpu::embed(hidden, rows, likeliest, all, x))
+                .load()?,
+            gather: named::<T, (In<u32>, In<T>, Out<T>)>(device, config, "gather")
+                .cpu(move |(rows, x, y)| cpu::gather(hidden, rows, x, y))
                 .load()?,
             rms_norm: named::<T, RmsNorm<T>>(device, config, "rms_norm")
                 .cpu(|(x, weights, y, epsilon)| cpu::rms_norm(x, weights, y, epsilon))
                 .load()?,
             rotate: named::<T, Rotate<T>>(device, config, "rotate")
-                .cpu(move |(rows, table, frequencies, qkv, q, pool)| {
-                    cpu::rotate(heads, rows, table, frequencies, qkv, q, pool)
+                .cpu(move |(rows, frequencies, qkv, q, keys, values)| {
+                    cpu::rotate(heads, rows, frequencies, qkv, q, [keys, values])
                 })
                 .load()?,
             // SAFETY: it waits before it touches any operand.
@@ -154,23 +160,36 @@ impl<T: LlamaFloat> Kernels<T> {
                 .load()?,
             // SAFETY: so does this.
             argmax: unsafe { load_early(argmax)? },
+            pick: named::<T, (In<Candidate>, Out<u32>)>(device, config, "pick")
+                .cpu(|(parts, tokens)| cpu::pick(parts, tokens))
+                .load()?,
         })
     }
 
-    /// Each row's vector from the embedding.
+    /// Each row's vector from the embedding. [`NO_TOKEN`] in `likeliest` gives that of the last token.
     ///
     /// # Safety
-    /// The embedding has a vector for each row's token.
+    /// The embedding has the whole vocabulary, and each row's token is in that or is a place in `likeliest`.
     pub unsafe fn embed(
         &self,
         stream: &Stream,
         rows: &Array<Row>,
+        likeliest: &Array<u32>,
         embedding: &OwnedView<T>,
     ) -> Result<Array<T>> {
-        let mut x = stream.alloc(rows.len() * self.hidden)?;
+        let (mut x, grid) = (stream.alloc(rows.len() * self.hidden)?, grid(rows.len(), 1));
         // SAFETY: the caller's promise, and `x` has a vector for each row.
-        unsafe { stream.launch(&self.embed, grid(rows.len(), 1), (rows, embedding, &mut x))? };
+        unsafe { stream.launch(&self.embed, grid, (rows, likeliest, embedding, &mut x))? };
         Ok(x)
+    }
+
+    /// Some of the hidden states in `x`.
+    pub fn gather(&self, stream: &Stream, rows: &[u32], x: &Array<T>) -> Result<Array<T>> {
+        assert!(rows.iter().all(|&row| (row as usize) < x.len() / self.hidden));
+        let (mut y, grid) = (stream.alloc(rows.len() * self.hidden)?, grid(rows.len(), 1));
+        // SAFETY: `x` has each of the rows, and `y` has a vector for each.
+        unsafe { stream.launch(&self.gather, grid, (&stream.array_from(rows)?, x, &mut y))? };
+        Ok(y)
     }
 
     /// Divides each row by its root mean square, and multiplies it by `weights`.
@@ -188,18 +207,17 @@ impl<T: LlamaFloat> Kernels<T> {
     }
 
     /// Turns queries and keys by their positions. Returns the queries, and stores the keys and
-    /// values in the pool.
+    /// values in the cache.
     ///
     /// # Safety
-    /// The table gives each row's position a place in the pool that no other row has.
+    /// The cache has each row's slot, and no two rows have the same.
     pub unsafe fn rotate(
         &self,
         stream: &Stream,
         rows: &Array<Row>,
-        table: &Array<u32>,
         frequencies: &Array<f32>,
         qkv: &Array<T>,
-        pool: &mut Array<T>,
+        Cache { keys, values }: &mut Cache<T>,
     ) -> Result<Array<T>> {
         let heads = self.heads;
         assert!(qkv.len() == rows.len() * heads.qkv_len() && frequencies.len() == heads.dim / 2);
@@ -207,27 +225,28 @@ impl<T: LlamaFloat> Kernels<T> {
         let grid = grid(rows.len(), (heads.qkv_len() / 2).div_ceil(THREADS));
         // SAFETY: the caller's promise and the lengths above. Each thread writes its own pair.
         unsafe {
-            stream.launch(&self.rotate, grid, (rows, table, frequencies, qkv, &mut q, pool))?
+            stream.launch(&self.rotate, grid, (rows, frequencies, qkv, &mut q, keys, values))?
         };
         Ok(q)
     }
 
-    /// Each query's attention over its sequence, up to and including its own position.
+    /// The attention of a step that has one row. Unlike the library's, it starts early, and it reads the length
+    /// from the row, so a step need upload nothing else.
     ///
     /// # Safety
-    /// The table gives each of those positions a place in the pool.
+    /// The table has a page of the cache for each position up to the row's.
     pub unsafe fn attend(
         &self,
         stream: &Stream,
-        rows: &Array<Row>,
+        row: &Array<Row>,
         table: &Array<u32>,
         q: &Array<T>,
-        pool: &Array<T>,
+        Cache { keys, values }: &Cache<T>,
     ) -> Result<Array<T>> {
-        assert_eq!(q.len(), rows.len() * self.heads.query_len());
-        let (mut y, grid) = (stream.alloc(q.len())?, grid(rows.len(), self.heads.query));
+        assert!(row.len() == 1 && q.len() == self.heads.query_len());
+        let (mut y, grid) = (stream.alloc(q.len())?, grid(1, self.heads.query));
         // SAFETY: the caller's promise. Each block has one head of `q` and of `y`.
-        unsafe { stream.launch(&self.attend, grid, (rows, table, q, pool, &mut y))? };
+        unsafe { stream.launch(&self.attend, grid, (row, table, q, keys, values, &mut y))? };
         Ok(y)
     }
 
@@ -235,19 +254,26 @@ impl<T: LlamaFloat> Kernels<T> {
     pub fn swiglu(&self, stream: &Stream, gate_up: &Array<T>) -> Result<Array<T>> {
         let rows = gate_up.len() / (2 * self.intermediate);
         let mut y = stream.alloc(rows * self.intermediate)?;
-        let grid = grid(rows, self.intermediate.div_ceil(THREADS));
-        // SAFETY: both arrays have `rows` whole rows, and each thread writes one value.
+        let grid = grid(rows, (self.intermediate * size_of::<T>()).div_ceil(16 * THREADS));
+        // SAFETY: both arrays have `rows` whole rows, and each thread writes its own packets.
         unsafe { stream.launch(&self.swiglu, grid, (gate_up, &mut y))? };
         Ok(y)
     }
 
-    /// [`PARTS`] candidates for each row of logits.
-    pub fn argmax(&self, stream: &Stream, logits: &Array<T>) -> Result<Array<Candidate>> {
+    /// Writes the likeliest token of each row of logits to the start of `tokens`, and the lowest of those that tie.
+    pub fn argmax(
+        &self,
+        stream: &Stream,
+        logits: &Array<T>,
+        tokens: &mut Array<u32>,
+    ) -> Result<()> {
         let rows = logits.len() / self.vocabulary;
-        let mut best = stream.alloc(rows * PARTS)?;
-        // SAFETY: each block reads within a whole row, and writes one candidate.
-        unsafe { stream.launch(&self.argmax, grid(rows, PARTS), (logits, &mut best))? };
-        Ok(best)
+        let (mut parts, mut tokens) = (stream.alloc(rows * PARTS)?, tokens.slice_mut(..rows)?);
+        // SAFETY: each block reads within a whole row, and writes one candidate or one token.
+        unsafe {
+            stream.launch(&self.argmax, grid(rows, PARTS), (logits, &mut parts))?;
+            stream.launch(&self.pick, Grid::new([rows, 1, 1], [32, 1, 1]), (&parts, &mut tokens))
+        }
     }
 }
 
@@ -264,7 +290,8 @@ fn named<'a, T, S: Signature>(
         ("QUERY_HEADS", config.heads.query),
         ("KEY_HEADS", config.heads.key),
         ("HEAD_DIM", config.heads.dim),
-        ("BLOCK", BLOCK),
+        ("PAGE", PAGE),
+        ("NO_TOKEN", NO_TOKEN as usize),
         ("PARTS", PARTS),
         ("THREADS", THREADS),
         ("PRODUCT_THREADS", fused::THREADS),

@@ -1,5 +1,6 @@
 //! Tiny random models against a plain reference, on the device that `ANABRANCH_DEVICE` names.
 
+mod engine;
 mod files;
 mod model;
 mod reference;
@@ -10,8 +11,8 @@ use anabranch::{Config, Device, bf16};
 use model::Model;
 use serde_json::json;
 
-use super::cache::{BLOCK, Cache};
-use super::kernels::{Candidate, Fused, PARTS, Row};
+use super::cache::{Batch, Cache, Chunk, PAGE};
+use super::kernels::{Fused, NO_TOKEN};
 use super::{GenerateOptions, Llama, LlamaError, LlamaFloat};
 
 fn device() -> Device {
@@ -19,28 +20,34 @@ fn device() -> Device {
 }
 
 /// The logits after each token of each sequence. The sequences take turns to grow by up to `most` tokens,
-/// so their blocks are mixed in the pool.
+/// and their pages are mixed in the cache.
 fn logits<T: LlamaFloat>(llama: &Llama<T>, sequences: &[Vec<u32>], most: usize) -> Vec<Vec<f64>> {
     let (stream, mut rng) = (&llama.device().streams().compute(), fastrand::Rng::with_seed(1));
     let lengths: Vec<_> = sequences.iter().map(Vec::len).collect();
-    let mut cache = Cache::new(stream, llama.config(), &lengths).unwrap();
+    let mut free = Vec::from_iter(0..lengths.iter().map(|len| len.div_ceil(PAGE) as u32).sum());
+    let mut caches = Cache::for_layers(stream, llama.config(), free.len()).unwrap();
     // Whatever reads a place that no token has written then gives a NaN.
-    cache.pools.iter_mut().for_each(|pool| stream.fill(pool, T::narrow(f32::NAN)).unwrap());
+    for array in caches.iter_mut().flat_map(|cache| [&mut cache.keys, &mut cache.values]) {
+        stream.fill(array, T::narrow(f32::NAN)).unwrap();
+    }
+    rng.shuffle(&mut free);
+    let pages =
+        Vec::from_iter(lengths.iter().map(|len| free.split_off(free.len() - len.div_ceil(PAGE))));
     let (mut done, mut all) = (vec![0; sequences.len()], vec![Vec::new(); sequences.len()]);
     while done != lengths {
-        let (mut rows, mut owners) = (Vec::new(), Vec::new());
+        let (mut chunks, mut owners) = (Vec::new(), Vec::new());
         for (index, tokens) in sequences.iter().enumerate() {
             let end = tokens.len().min(done[index] + rng.usize(1..=most));
-            let blocks = cache.grow(stream, index, end).unwrap();
             let start = std::mem::replace(&mut done[index], end);
-            for (position, &token) in (start..).zip(&tokens[start..end]) {
-                rows.push(Row { token, position: position as u32, blocks });
-                owners.push(index);
+            if start < end {
+                let (tokens, pages) = (tokens[start..end].to_vec(), pages[index].clone());
+                chunks.push(Chunk { start, tokens, pages });
+                owners.extend((start..end).map(|_| index));
             }
         }
-        // SAFETY: the tokens are the model's, and each has its own position in the grown cache.
-        let hidden =
-            unsafe { llama.forward(stream, &stream.array_from(&rows).unwrap(), &mut cache) };
+        let (batch, unused) = (Batch::upload(stream, &chunks).unwrap(), stream.zeros(1).unwrap());
+        // SAFETY: the tokens are the model's, and each sequence has its own pages in the caches.
+        let hidden = unsafe { llama.forward(stream, &batch, &unused, &mut caches) };
         let logits = llama.logits(stream, &hidden.unwrap()).unwrap();
         let logits = stream.to_vec(&logits).unwrap().wait().unwrap();
         for (owner, row) in owners.into_iter().zip(logits.chunks(llama.config().vocabulary)) {
@@ -67,7 +74,7 @@ fn compare(model: &Model, tokens: &[u32], found: &[f64], tolerance: f64) {
 fn check_logits<T: LlamaFloat>(model: &Model, lengths: &[usize], tolerance: f64) {
     let llama = Llama::<T>::load(&device(), model.save().path()).unwrap();
     let sequences = model.prompts(lengths);
-    for (tokens, found) in sequences.iter().zip(logits(&llama, &sequences, 2 * BLOCK)) {
+    for (tokens, found) in sequences.iter().zip(logits(&llama, &sequences, 2 * PAGE)) {
         compare(model, tokens, &found, tolerance);
     }
 }
@@ -146,7 +153,7 @@ fn nvrtc_fused_steps_of_one_row_match_the_reference() {
         let sizes = json!({ "hidden_size": hidden, "intermediate_size": intermediate, "head_dim": 8, "num_hidden_layers": 1 });
         (Model::new(sizes), 2)
     });
-    for (model, length) in shapes().map(|model| (model, BLOCK + 2)).chain(wide) {
+    for (model, length) in shapes().map(|model| (model, PAGE + 2)).chain(wide) {
         check_fused::<f32>(&model, length, 2e-5);
         check_fused::<bf16>(&model, length, 4e-2);
     }
@@ -195,16 +202,6 @@ fn greedy_replies_match_the_reference_alone_and_batched_in_a_graph_and_eagerly()
 }
 
 #[test]
-fn prompts_of_several_chunks_give_the_references_replies() {
-    let model =
-        Model::new(json!({ "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8 }));
-    let prompts = model.prompts(&[50; 12]);
-    let expected: Vec<_> = prompts.iter().map(|it| reference::reply(&model, it, 2, &[])).collect();
-    let llama = Llama::<f32>::load(&device(), model.save().path()).unwrap();
-    assert_eq!(replies(&llama, &prompts, &GenerateOptions::new().max_tokens(2)), expected);
-}
-
-#[test]
 fn argmax_takes_the_first_of_the_greatest_and_notices_what_is_not_finite() {
     let (device, len) = (device(), 20_001);
     let model = Model::new(json!({ "vocab_size": len, "hidden_size": 4, "head_dim": 2 }));
@@ -222,10 +219,10 @@ fn argmax_takes_the_first_of_the_greatest_and_notices_what_is_not_finite() {
         changes.iter().for_each(|&(token, logit)| row[token] = logit);
     }
     let stream = &device.streams().compute();
-    let parts = llama.kernels.argmax(stream, &stream.array_from(&logits).unwrap()).unwrap();
-    let parts = stream.to_vec(&parts).unwrap().wait().unwrap();
-    let found: Vec<_> = parts.chunks(PARTS).map(|parts| Candidate::best(parts).ok()).collect();
-    assert_eq!(found, cases.map(|case| case.1));
+    let mut tokens = stream.alloc(cases.len()).unwrap();
+    llama.kernels.argmax(stream, &stream.array_from(&logits).unwrap(), &mut tokens).unwrap();
+    let found = stream.to_vec(&tokens).unwrap().wait().unwrap();
+    assert_eq!(found, cases.map(|case| case.1.unwrap_or(NO_TOKEN)));
 }
 
 #[test]
