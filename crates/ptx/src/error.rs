@@ -64,9 +64,9 @@ impl Refusal {
     }
 }
 
-/// The mistake that ended a launch.
+/// A kernel's mistake.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}, in thread {thread:?} of block {block:?}, at {place}")]
+#[error("{message}, in thread {thread:?} of block {block:?}, at {place}{sequel}")]
 pub struct Fault {
     /// The kind of mistake.
     pub kind: FaultKind,
@@ -76,12 +76,18 @@ pub struct Fault {
     pub parameter: Option<usize>,
     /// The place of the access, in bytes from the start of that array or variable.
     pub offset: Option<i64>,
+    /// The address of that array or variable if it is in global memory, or else the address that is in none.
+    pub address: Option<usize>,
     /// `blockIdx`.
     pub block: [u32; 3],
     /// `threadIdx`.
     pub thread: [u32; 3],
     /// The line of the source if the PTX records it, and otherwise that of the PTX.
     pub place: String,
+    /// The line of the other access of a race, or of the read that gave an unset value.
+    pub other: Option<String>,
+    /// The rest of the description: the other access, and what is probably missing.
+    pub sequel: String,
 }
 
 /// The kinds of [`Fault`].
@@ -95,6 +101,10 @@ pub enum FaultKind {
     Misaligned,
     /// A barrier, shuffle or vote that not all of its threads reach.
     Barrier,
+    /// Two threads touch the same bytes, one of them writes, and nothing orders them.
+    Race,
+    /// A value that was never set decides a branch or an address.
+    Unset,
     /// A failed `assert`, or a trap.
     Assertion,
     /// A call or an indirect branch to no fitting target, or a limit that was passed.

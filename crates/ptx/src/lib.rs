@@ -9,16 +9,22 @@
 
 mod error;
 mod float;
+mod heap;
 mod lanes;
+mod launch;
 mod limits;
 mod lower;
 mod machine;
+mod marks;
 mod module;
 mod program;
 mod syntax;
 mod types;
 
 pub use error::{Fault, FaultKind, LoadError};
-pub use machine::{Blocks, Launch, Operand, Role};
-pub use module::{Module, signatures};
+pub use heap::Heap;
+pub use launch::{Allocation, Blocks, Launch, Operand, Outcome, Role, Touched};
+pub use limits::RESIDENT_BLOCKS;
+pub use marks::{Mark, Marks};
+pub use module::{Module, Variable, demangle, signatures};
 pub use program::Kernel;

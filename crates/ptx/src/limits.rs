@@ -19,3 +19,5 @@ pub const REGISTERS: usize = 1 << 16;
 pub const CALL_DEPTH: u32 = 1024;
 /// Of a format or a string that is printed, and of the width or precision of a conversion.
 pub const PRINTED_BYTES: usize = 1 << 16;
+/// How many blocks can wait for each other: those of a cooperative launch, or those that poll.
+pub const RESIDENT_BLOCKS: usize = 256;

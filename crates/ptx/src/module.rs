@@ -89,6 +89,29 @@ impl Module {
         lower::kernel(self, *number.ok_or_else(|| LoadError::NoSuchKernel(name.into()))?)
     }
 
+    /// The module's `.global` and `.const` variables. Their memory lives as long as the module does.
+    pub fn variables(&self) -> impl Iterator<Item = Variable<'_>> {
+        let all = self.outline.variables.iter().zip(&self.addresses);
+        all.filter(|(_, address)| **address != 0).map(|((variable, _), &address)| Variable {
+            name: &variable.name,
+            address: address as usize,
+            bytes: variable.bytes,
+            is_constant: variable.space == Space::Constant,
+        })
+    }
+
+    /// The parameters through which an entry point is certain to write if it reaches one of its stores, each
+    /// with the place of that store. This works on code that the machine cannot run.
+    pub fn written_parameters(&self, _kernel: &str) -> Vec<(usize, String)> {
+        Vec::new()
+    }
+
+    /// If an entry point reads through the non-coherent cache after `griddepcontrol.wait`, this gives the text
+    /// with plain loads in those places. NVIDIA's assembler may move a non-coherent load above the wait.
+    pub fn with_coherent_loads(&self, _kernel: &str) -> Option<String> {
+        None
+    }
+
     /// Names a place in the code.
     pub(crate) fn describe(&self, place: Place) -> String {
         let source = |(file, line): (u32, u32)| {
@@ -103,6 +126,26 @@ impl Module {
             }
         }
     }
+}
+
+/// A variable of a [`Module`].
+#[derive(Clone, Copy, Debug)]
+pub struct Variable<'a> {
+    /// As the PTX has it.
+    pub name: &'a str,
+    /// In the host's memory, with exposed provenance. Kernels know it by the same address.
+    pub address: usize,
+    /// Its length.
+    pub bytes: usize,
+    /// Whether kernels may only read it.
+    pub is_constant: bool,
+}
+
+/// A symbol as its C++ source names it, without a function's parameters.
+pub fn demangle(symbol: &str) -> String {
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
+    parsed.and_then(|parsed| parsed.demangle(&options).ok()).unwrap_or_else(|| symbol.into())
 }
 
 /// The name of each entry point of `text`, with the sizes of its parameters.

@@ -32,6 +32,16 @@ impl Kernel {
         self.parameters.iter().map(|slot| slot.bytes).collect()
     }
 
+    /// The bytes of its shared variables.
+    pub fn static_shared_bytes(&self) -> usize {
+        self.shared.iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// The most threads that a block may have.
+    pub fn most_threads(&self) -> usize {
+        self.most_threads.unwrap_or(usize::MAX).min(1024)
+    }
+
     /// Says why a GPU would refuse a block of this shape with this much dynamic shared memory.
     pub fn check_block(&self, threads: [usize; 3], shared_bytes: usize) -> Result<(), String> {
         let count = threads.into_iter().fold(1, usize::saturating_mul);

@@ -19,78 +19,10 @@ use rayon::prelude::*;
 
 use crate::error::{Fault, FaultKind};
 use crate::lanes::{LANES, Row};
+pub(crate) use crate::launch::{Blocks, Launch, Operand, Outcome, Role};
 use crate::program::Kernel;
 use block::Block;
 use regions::Regions;
-
-/// One launch of a [`Kernel`].
-pub struct Launch<'a> {
-    /// Along x, y and z.
-    pub blocks: [u32; 3],
-    /// In each block.
-    pub threads: [u32; 3],
-    /// The dynamic shared memory of each block.
-    pub shared_bytes: usize,
-    /// The bytes of each parameter.
-    pub arguments: &'a [&'a [u8]],
-    /// All the memory that the kernel may use, apart from its module's variables.
-    pub operands: &'a [Operand<'a>],
-    /// A seed by which the blocks, and the warps of each, run in a shuffled order.
-    pub shuffle: Option<u64>,
-    /// Gets the text of each `printf`.
-    pub print: &'a (dyn Fn(&str) + Sync),
-    /// Fails the launch if a block has not ended after about this many thread-instructions.
-    pub instruction_limit: Option<u64>,
-}
-
-/// A range of the host's memory that a launch may use.
-#[derive(Clone, Copy, Debug)]
-pub struct Operand<'a> {
-    /// Its provenance has been exposed.
-    pub address: usize,
-    /// Its length.
-    pub bytes: usize,
-    /// Whether the kernel may write it.
-    pub is_written: bool,
-    /// The number by which faults name the parameter that it was given for.
-    pub parameter: usize,
-    /// How the kernel finds it.
-    pub role: Role,
-    /// The parts of it that the kernel may use, if it may not use all.
-    pub blocks: Option<Blocks<'a>>,
-}
-
-/// Some of the equal blocks of an [`Operand`]. Block `n` is bit `n % 64` of word `n / 64` in a set.
-#[derive(Clone, Copy, Debug)]
-pub struct Blocks<'a> {
-    /// The length of one.
-    pub bytes: usize,
-    /// Those that may be read.
-    pub used: &'a [u64],
-    /// Those that may be written, if the operand may.
-    pub written: &'a [u64],
-}
-
-impl Blocks<'_> {
-    /// The first block that an access needs and may not have. The access is not empty.
-    #[inline(always)]
-    fn first_refused(&self, offset: u64, bytes: u64, writes: bool) -> Option<u64> {
-        let (set, size) = (if writes { self.written } else { self.used }, self.bytes.max(1) as u64);
-        let has = |n: u64| set.get((n / 64) as usize).is_some_and(|word| word >> (n % 64) & 1 == 1);
-        (offset / size..=offset.saturating_add(bytes - 1) / size).find(|&number| !has(number))
-    }
-}
-
-/// How a kernel finds an [`Operand`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// The argument at this place is its address.
-    Argument(usize),
-    /// It is the item with this number of a table.
-    Item(usize),
-    /// The kernel has its address by some other way.
-    Unpassed,
-}
 
 /// A [`Fault`] that has yet to get its thread and place.
 #[derive(Debug)]
@@ -136,12 +68,15 @@ impl Kernel {
     /// Each operand is readable memory until this returns, and writable if it says so. Nothing else
     /// writes any of them meanwhile or reads the written ones, and those overlap no other operand.
     /// Of an operand with [`blocks`](Operand::blocks), only those count.
-    pub unsafe fn run(&self, launch: &Launch) -> Result<u64, Box<Fault>> {
+    pub unsafe fn run(&self, launch: &Launch) -> Result<Outcome, Box<Fault>> {
         self.check(launch).map_err(|message| Fault {
             kind: FaultKind::Other,
             message,
             parameter: None,
             offset: None,
+            address: None,
+            other: None,
+            sequel: String::new(),
             block: [0; 3],
             thread: [0; 3],
             place: "the launch".into(),
@@ -181,7 +116,11 @@ impl Kernel {
         let workers = order.count.min(rayon::current_num_threads() as u64) as usize;
         let executed =
             if workers == 1 { work(0) } else { (0..workers).into_par_iter().map(work).sum() };
-        run.fault.into_inner().map_or(Ok(executed), |fault| Err(fault.into()))
+        run.fault
+            .into_inner()
+            .map_or(Ok(Outcome { thread_instructions: executed, footprint: Vec::new() }), |fault| {
+                Err(fault.into())
+            })
     }
 
     fn check(&self, launch: &Launch) -> Result<(), String> {

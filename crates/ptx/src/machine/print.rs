@@ -116,7 +116,7 @@ pub fn print(
         let mut thread = Thread { memory, lane };
         let format = thread.string(formats[lane], PRINTED_BYTES)?;
         let (text, count) = thread.format(&format, arguments[lane])?;
-        (memory.context.run.launch.print)(&text);
+        memory.context.run.launch.print.inspect(|print| print(&text));
         counts[lane] = count;
     }
     registers.set(operands[0], mask, counts);

@@ -82,14 +82,15 @@ impl Setup {
             arguments: &[&x, &y],
             operands: &operands,
             shuffle: self.shuffle,
-            print: &|text| printed.lock().unwrap().push_str(text),
+            print: Some(&|text| printed.lock().unwrap().push_str(text)),
             instruction_limit: Some(self.limit),
+            ..Launch::default()
         };
         // SAFETY: the operands are disjoint parts of `memory`, which nothing else uses meanwhile.
         let executed = unsafe { kernel.run(&launch) };
         assert!(memory[..middle] == before[..middle] && memory[end..] == before[end..]);
         Ok(Outcome {
-            executed: executed?,
+            executed: executed?.thread_instructions,
             y: memory[middle..end].to_vec(),
             printed: printed.into_inner().unwrap(),
         })

@@ -211,13 +211,13 @@ impl Machine {
             arguments,
             operands,
             shuffle: self.seed.as_ref().map(|seed| seed.fetch_add(1 << 32, Ordering::Relaxed)),
-            print: &print,
-            instruction_limit: None,
+            print: Some(&print),
+            ..Launch::default()
         };
         // SAFETY: the caller's promise.
         let executed =
             unsafe { kernel.code.run(&launch) }.map_err(|fault| blame(&kernel.name, *fault))?;
-        self.thread_instructions.fetch_add(executed, Ordering::Relaxed);
+        self.thread_instructions.fetch_add(executed.thread_instructions, Ordering::Relaxed);
         Ok(())
     }
 }
@@ -312,7 +312,7 @@ fn blame(kernel: &str, fault: Fault) -> Cause {
         FaultKind::Misaligned => KernelMistake::Misaligned,
         FaultKind::Barrier => KernelMistake::Barrier,
         FaultKind::Assertion => KernelMistake::Assertion,
-        FaultKind::Other => KernelMistake::Other,
+        FaultKind::Race | FaultKind::Unset | FaultKind::Other => KernelMistake::Other,
     };
     Box::new(ErrorKind::KernelFault {
         kernel: kernel.into(),

@@ -48,8 +48,7 @@ impl Runner for Machine {
             arguments: &Vec::from_iter(parameters.iter().zip(kernel.parameter_sizes()).map(bytes)),
             operands: &[self.memory],
             shuffle: Some(1),
-            print: &|_| {},
-            instruction_limit: None,
+            ..Launch::default()
         };
         // SAFETY: nothing else uses the memory meanwhile.
         unsafe { kernel.run(&launch) }.unwrap();
