@@ -27,7 +27,7 @@ pub enum LoadError {
 /// A [`LoadError`] that has no place yet.
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
-    is_malformed: bool,
+    pub is_malformed: bool,
     pub reason: String,
 }
 
@@ -91,7 +91,7 @@ pub struct Fault {
 }
 
 /// The kinds of [`Fault`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FaultKind {
     /// An access outside the memory that the thread may use.
     OutOfBounds,

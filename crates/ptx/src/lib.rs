@@ -1,30 +1,35 @@
-//! Runs PTX on the CPU, and checks each access against the operands of the launch.
+//! Runs PTX on the CPU, and checks it for stray accesses, races and unset values.
 //!
 //! This crate is an internal part of Anabranch, and may change in any release. Programs use it
 //! through `anabranch::Kernel`.
 //!
-//! [`Module::parse`] reads the declarations. [`Module::kernel`] then lowers one entry point, and the
-//! functions that it calls, to instructions that each work on all 32 lanes of a warp.
-//! [`Kernel::run`] spreads the blocks over the current `rayon` pool.
+//! [`Module::parse`] reads the declarations (`syntax`). [`Module::kernel`] then turns one entry point, and the
+//! functions that it calls, into a typed IR (`lower`, `ir`). With what `analysis` finds there, `compile` makes
+//! steps that each work on all 32 lanes of a warp. [`Kernel::run`] spreads the blocks over the current `rayon`
+//! pool (`machine`), while `checks` watch.
 
+mod analysis;
+mod checks;
+mod compile;
 mod error;
 mod float;
 mod heap;
-mod lanes;
+mod ir;
+mod kernel;
 mod launch;
 mod limits;
 mod lower;
 mod machine;
 mod marks;
 mod module;
-mod program;
+mod registers;
 mod syntax;
 mod types;
 
 pub use error::{Fault, FaultKind, LoadError};
 pub use heap::Heap;
+pub use kernel::Kernel;
 pub use launch::{Allocation, Blocks, Launch, Operand, Outcome, Role, Touched};
 pub use limits::RESIDENT_BLOCKS;
 pub use marks::{Mark, Marks};
 pub use module::{Module, Variable, demangle, signatures};
-pub use program::Kernel;

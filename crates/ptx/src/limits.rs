@@ -14,7 +14,7 @@ pub const PARAMETER_BYTES: usize = 32_764;
 pub const SHARED_BYTES: usize = 227 << 10;
 pub const STACK_BYTES: usize = 512 << 10;
 pub const SHARED_VARIABLES: usize = 2000;
-/// Of one thread, over all its calls, once those whose lives do not overlap have been merged.
+/// Of one thread, once those whose lives do not overlap have been merged. A wide one counts twice.
 pub const REGISTERS: usize = 1 << 16;
 pub const CALL_DEPTH: u32 = 1024;
 /// Of a format or a string that is printed, and of the width or precision of a conversion.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::analysis::{early_loads, written};
 use crate::error::{Checked, LoadError, at_most, malformed};
-use crate::program::Kernel;
+use crate::kernel::Kernel;
 use crate::syntax::{Declaration, Outline, Reference};
 use crate::types::{Space, window};
-use crate::{limits, lower};
+use crate::{compile, limits, lower};
 
 /// The gap between variables, in which a short overrun of one is noticed.
 const GAP: usize = 256;
@@ -81,12 +82,17 @@ impl Module {
 
     /// Makes an entry point ready to run.
     pub fn kernel(self: &Arc<Self>, name: &str) -> Result<Kernel, LoadError> {
-        let is_kernel = |&&number: &&usize| {
+        let number = self.entry(name)?;
+        compile::kernel(self, &self.outline.functions[number], lower::program(self, number)?)
+    }
+
+    fn entry(&self, name: &str) -> Result<usize, LoadError> {
+        let is_kernel = |&number: &usize| {
             let function = &self.outline.functions[number];
             function.is_entry && function.body.is_some()
         };
-        let number = self.outline.function_numbers.get(name).filter(is_kernel);
-        lower::kernel(self, *number.ok_or_else(|| LoadError::NoSuchKernel(name.into()))?)
+        let number = self.outline.function_numbers.get(name).copied().filter(is_kernel);
+        number.ok_or_else(|| LoadError::NoSuchKernel(name.into()))
     }
 
     /// The module's `.global` and `.const` variables. Their memory lives as long as the module does.
@@ -102,14 +108,26 @@ impl Module {
 
     /// The parameters through which an entry point is certain to write if it reaches one of its stores, each
     /// with the place of that store. This works on code that the machine cannot run.
-    pub fn written_parameters(&self, _kernel: &str) -> Vec<(usize, String)> {
-        Vec::new()
+    pub fn written_parameters(&self, kernel: &str) -> Vec<(usize, String)> {
+        let program = self.entry(kernel).and_then(|number| lower::program(self, number));
+        let stores = program.map(|program| written::parameters(&program)).unwrap_or_default();
+        stores.into_iter().map(|(parameter, place)| (parameter, self.describe(place))).collect()
     }
 
     /// If an entry point reads through the non-coherent cache after `griddepcontrol.wait`, this gives the text
     /// with plain loads in those places. NVIDIA's assembler may move a non-coherent load above the wait.
-    pub fn with_coherent_loads(&self, _kernel: &str) -> Option<String> {
-        None
+    pub fn with_coherent_loads(&self, kernel: &str) -> Option<String> {
+        let loads = early_loads::find(&lower::program(self, self.entry(kernel).ok()?).ok()?);
+        let mut text = (!loads.is_empty()).then(|| self.text.clone())?;
+        for start in loads.iter().map(|load| load.offset as usize) {
+            let modifier = start + text[start..].find(".nc")?;
+            // Spaces after the instruction's name keep each later place in the text where it was.
+            let end = modifier
+                + text[modifier..].find(|c: char| c.is_whitespace() || c == '{' || c == '%')?;
+            let rest = text[modifier + 3..end].to_owned() + "   ";
+            text.replace_range(modifier..end, &rest);
+        }
+        Some(text)
     }
 
     /// Names a place in the code.
@@ -159,8 +177,9 @@ pub fn signatures(text: &str) -> Result<Vec<(String, Vec<usize>)>, LoadError> {
 /// Where an instruction was written.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Place {
-    /// In the PTX.
+    /// In the PTX, as a line and in bytes.
     pub line: u32,
+    pub offset: u32,
     /// The number of the source's file and the line there, or zeros.
     pub source: (u32, u32),
     /// The outermost call that was inlined to put it there, or else the same.

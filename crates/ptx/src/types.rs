@@ -33,7 +33,8 @@ impl Type {
             "e4m3x2" => Self::Pair(Format::E4m3),
             "e5m2x2" => Self::Pair(Format::E5m2),
             _ => {
-                let (kind, bits @ ("8" | "16" | "32" | "64")) = name.split_at_checked(1)? else {
+                let (kind, bits @ ("8" | "16" | "32" | "64" | "128")) = name.split_at_checked(1)?
+                else {
                     return None;
                 };
                 let bits = bits.parse().ok()?;
@@ -44,6 +45,20 @@ impl Type {
                     _ => return None,
                 }
             }
+        })
+    }
+
+    /// Like [`named`](Self::named), but also for the types that only come packed.
+    pub fn of_element(name: &str) -> Option<Self> {
+        Some(match name {
+            "e4m3" => Self::Float(Format::E4m3),
+            "e5m2" => Self::Float(Format::E5m2),
+            "s4" => Self::Signed(4),
+            "u4" => Self::Unsigned(4),
+            "s2" => Self::Signed(2),
+            "u2" => Self::Unsigned(2),
+            "b1" => Self::Unsigned(1),
+            _ => return Self::named(name),
         })
     }
 
@@ -139,4 +154,19 @@ pub mod window {
     pub fn shared_variable(index: usize) -> u64 {
         (index as u64 + 1) * SLOT + SLOT / 2
     }
+}
+
+/// A word with its lowest `count` bits set, for any count.
+#[inline(always)]
+pub fn ones(count: u64) -> u64 {
+    if count >= 64 { !0 } else { !(!0 << count) }
+}
+
+/// Combines three words bit by bit, by the truth table of `lop3`.
+#[inline(always)]
+pub fn by_table(table: u8, [x, y, z]: [u64; 3]) -> u64 {
+    let row = |row: u8| u64::from(table >> row & 1).wrapping_neg();
+    let choose = |by: u64, if_clear: u64, if_set: u64| if_set & by | if_clear & !by;
+    let by_z = |first: u8| choose(z, row(first), row(first + 1));
+    choose(x, choose(y, by_z(0), by_z(2)), choose(y, by_z(4), by_z(6)))
 }

@@ -3,6 +3,8 @@
 //! An operation gives an exact [`Real`], or one whose lowest bit stands for all that was cut off far
 //! below any format's precision. [`Format::encode`] then rounds it once.
 
+pub mod quick;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     E4m3,

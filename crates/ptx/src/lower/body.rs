@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 
 use super::builder::{Builder, STACK_ALIGNMENT, Scope, Symbol};
-use super::statement::{Statement, lowering};
-use super::{Linker, call, origins, rows};
+use super::statement::{Lowering, Statement, cuda_name, lowering};
+use super::{Linker, call};
 use crate::error::{Checked, LoadError, Refusal, at_most, malformed, unsupported};
+use crate::ir::{Function, Op, Pure, Slot};
 use crate::limits;
 use crate::module::{Module, Place};
-use crate::program::{Function, Op, Slot};
 use crate::syntax::{Cursor, Declaration, Definition, Operand, Token};
 use crate::types::{Space, Type};
 
-/// Adds the module's function `number` to the kernel, at `place` among its functions.
+/// Adds the module's function `number` to the program, at `place` among its functions.
 pub(super) fn lower(
     module: &Module,
     linker: &mut Linker,
@@ -20,14 +20,13 @@ pub(super) fn lower(
     place: usize,
 ) -> Result<(), LoadError> {
     let definition = &module.outline.functions[number];
-    definition.refusal.clone().map_or(Ok(()), Err)?;
+    linker.program.refusal = linker.program.refusal.take().or(definition.refusal.clone());
     let cursor = Cursor::new(&module.text, definition.body.unwrap_or_default());
     let builder = Builder {
         module,
         linker,
         function: place,
         code: Vec::new(),
-        temporaries: Vec::new(),
         scopes: vec![Scope::default()],
         stack: (0, 0),
         register_results: Vec::new(),
@@ -37,13 +36,7 @@ pub(super) fn lower(
         counts: false,
     };
     let mut reader = Reader { builder, cursor, callers: HashMap::new() };
-    reader.function(definition).map_err(|refusal| {
-        let place = reader.builder.place;
-        match place.source {
-            (_, 0) => refusal.at_line(place.line),
-            _ => refusal.at(format!("{}, PTX line {}", module.describe(place), place.line)),
-        }
-    })
+    reader.function(definition).map_err(|refusal| reader.locate(refusal))
 }
 
 struct Reader<'a, 'l> {
@@ -54,6 +47,15 @@ struct Reader<'a, 'l> {
 }
 
 impl<'a> Reader<'a, '_> {
+    /// Gives a refusal the place of the statement that is being read.
+    fn locate(&self, refusal: Refusal) -> LoadError {
+        let Builder { place, module, .. } = self.builder;
+        match place.source {
+            (_, 0) => refusal.at_line(place.line),
+            _ => refusal.at(format!("{}, PTX line {}", module.describe(place), place.line)),
+        }
+    }
+
     fn function(&mut self, definition: &Definition) -> Checked {
         let mut function = Function::default();
         if definition.is_entry {
@@ -75,24 +77,16 @@ impl<'a> Reader<'a, '_> {
         builder.guard = None;
         call::leave(builder);
 
-        origins::trace(&mut builder.code, builder.temporaries.len());
-        [function.narrow_rows, function.wide_rows] =
-            rows::assign(&mut builder.code, &builder.temporaries);
-        at_most(
-            function.narrow_rows + function.wide_rows,
-            limits::REGISTERS,
-            "a thread's registers",
-        )?;
-        let kernel = &mut builder.linker.kernel;
+        let program = &mut builder.linker.program;
         function.stack_bytes = builder.stack.1.next_multiple_of(STACK_ALIGNMENT);
-        function.start = kernel.code.len();
+        function.code = program.code.len()..program.code.len() + builder.code.len();
         for instruction in &mut builder.code {
             if let Op::Branch(targets) = &mut instruction.op {
-                targets.iter_mut().for_each(|target| *target += function.start);
+                targets.iter_mut().for_each(|target| *target += function.code.start);
             }
         }
-        kernel.code.append(&mut builder.code);
-        kernel.functions[builder.function] = function;
+        program.code.append(&mut builder.code);
+        program.functions[builder.function] = function;
         Ok(())
     }
 
@@ -103,7 +97,7 @@ impl<'a> Reader<'a, '_> {
                 Slot { offset: end.next_multiple_of(parameter.alignment), bytes: parameter.bytes };
             end = slot.offset + slot.bytes;
             at_most(end, limits::PARAMETER_BYTES, "the bytes of a kernel's parameters")?;
-            self.builder.linker.kernel.parameters.push(slot);
+            self.builder.linker.program.parameters.push(slot);
             self.builder.scope().symbols.insert(parameter.name.clone(), Symbol::Parameter(index));
         }
         Ok(())
@@ -111,7 +105,9 @@ impl<'a> Reader<'a, '_> {
 
     /// Reads one statement, and says whether the body goes on.
     fn statement(&mut self) -> Checked<bool> {
-        self.builder.place.line = self.cursor.position().line();
+        let position = self.cursor.position();
+        (self.builder.place.line, self.builder.place.offset) =
+            (position.line(), position.offset() as u32);
         if self.cursor.skip('{') {
             at_most(self.builder.scopes.len(), limits::NESTING, "the nesting of braces")?;
             self.builder.scopes.push(Scope { stack: self.builder.stack.0, ..Scope::default() });
@@ -198,30 +194,70 @@ impl<'a> Reader<'a, '_> {
     fn instruction(&mut self, guard: Option<(&str, bool)>, opcode: &'a str) -> Checked {
         let modifiers: Vec<_> = std::iter::from_fn(|| self.cursor.dotted()).take(32).collect();
         let written = || modifiers.iter().fold(opcode.to_owned(), |text, one| text + "." + one);
-        let Some(lower) = lowering(opcode, &modifiers) else {
-            return unsupported(format_args!("the instruction `{}`", written()));
-        };
-        let mut lowered = || {
-            let operands = self.cursor.operands(opcode == "call")?;
-            let statement = Statement { opcode, modifiers: modifiers.clone().into(), operands };
-            (self.builder.guard, self.builder.counts) = (None, true);
-            if let Some((predicate, wanted)) = guard {
-                let mut register =
-                    self.builder.input(&Operand::Name(predicate, 0), Type::Predicate)?;
-                // The first of two outputs may be the guard itself.
-                if let Some(Operand::Both(..)) = statement.operands.first() {
-                    register = self.builder.copy(register);
-                }
-                self.builder.guard = Some((register, wanted));
+        let (operands, start) = (self.cursor.clone(), self.builder.code.len());
+        let branches = self.builder.scope().branches.len();
+        (self.builder.guard, self.builder.counts) = (None, true);
+        if let Some((predicate, wanted)) = guard {
+            let register = self.builder.input(&Operand::Name(predicate, 0), Type::Predicate)?;
+            self.builder.guard = Some((register, wanted));
+        }
+        let guard = self.builder.guard;
+        let lowered = match (cuda_name(opcode, &modifiers), lowering(opcode, &modifiers)) {
+            (Some(name), _) => {
+                unsupported(format_args!("the instruction `{}`, for {name},", written()))
             }
-            lower(&mut self.builder, &statement)?;
-            let left_over = statement.modifiers.borrow().first().copied();
-            left_over.map_or(Ok(()), |modifier| unsupported(format_args!("`.{modifier}`")))
+            (None, None) => unsupported(format_args!("the instruction `{}`", written())),
+            (None, Some(lower)) => self.lower(lower, opcode, &modifiers).map_err(|mut refusal| {
+                refusal.reason = format!("in `{}`, {}", written(), refusal.reason);
+                refusal
+            }),
         };
-        lowered().map_err(|mut refusal: Refusal| {
-            refusal.reason = format!("in `{}`, {}", written(), refusal.reason);
-            refusal
-        })
+        match lowered {
+            Err(refusal) if !refusal.is_malformed => {
+                self.builder.code.truncate(start);
+                self.builder.scope().branches.truncate(branches);
+                (self.cursor, self.builder.guard) = (operands, guard);
+                self.opaque(refusal)
+            }
+            other => other,
+        }
+    }
+
+    fn lower(&mut self, lower: Lowering, opcode: &'a str, modifiers: &[&'a str]) -> Checked {
+        let operands = self.cursor.operands(opcode == "call")?;
+        let statement = Statement { opcode, modifiers: modifiers.to_vec().into(), operands };
+        // The first of two outputs may be the guard itself.
+        if let (Some((guard, wanted)), Some(Operand::Both(..))) =
+            (self.builder.guard, statement.operands.first())
+        {
+            self.builder.guard = Some((self.builder.apply(Pure::Copy, &[guard]), wanted));
+        }
+        lower(&mut self.builder, &statement)?;
+        let left_over = statement.modifiers.borrow().first().copied();
+        left_over.map_or(Ok(()), |modifier| unsupported(format_args!("`.{modifier}`")))
+    }
+
+    /// Skips the operands of an instruction that the machine lacks. Any register in the first may be written.
+    fn opaque(&mut self, refusal: Refusal) -> Checked {
+        let (mut outputs, mut depth) = (Vec::new(), 0usize);
+        loop {
+            match self.cursor.peek() {
+                Token::Symbol('{' | '(') => depth += 1,
+                Token::Symbol('}' | ')') => depth = depth.saturating_sub(1),
+                Token::Symbol(',') if depth > 0 => {}
+                Token::Symbol(',' | ';' | '[') | Token::End => break,
+                Token::Name(name) => {
+                    if let Some(Symbol::Register(register, _)) = self.builder.find(name)? {
+                        outputs.push(register);
+                    }
+                }
+                _ => {}
+            }
+            self.cursor.next();
+        }
+        let error = self.locate(refusal);
+        self.builder.emit(Op::Opaque(error.into()), &outputs, &[]);
+        self.cursor.skip_past(';')
     }
 }
 
@@ -247,6 +283,6 @@ impl<'a> Builder<'a, '_> {
             _ => return unsupported("a global or constant variable inside a function"),
         };
         self.scope().symbols.insert(declared.name, symbol);
-        at_most(self.temporaries.len(), 4 * limits::INSTRUCTIONS, "the registers of a function")
+        self.linker.check_size()
     }
 }

@@ -1,7 +1,6 @@
 //! Collects the instructions of one function.
 //!
-//! Registers are numbered as they are met, and get their rows once the function is complete. Most
-//! instructions are lowered as expressions: each step gives a new *temporary*, and the last is then
+//! Most instructions are lowered as expressions: each step gives a new *temporary*, and the last is then
 //! assigned to the instruction's output.
 
 use std::collections::HashMap;
@@ -10,10 +9,9 @@ use smallvec::SmallVec;
 
 use super::Linker;
 use crate::error::{Checked, at_most};
-use crate::lanes::{Lanewise, Register, lane_by_lane, vectorised};
+use crate::ir::{Instruction, Op, Pure, Register, Relation, Slot};
 use crate::limits;
 use crate::module::{Module, Place};
-use crate::program::{Flow, Instruction, Op, Slot};
 use crate::types::Type;
 
 /// Each function's part of the stack starts at a multiple of this.
@@ -25,8 +23,6 @@ pub struct Builder<'a, 'l> {
     /// The function's place among the kernel's.
     pub function: usize,
     pub code: Vec<Instruction>,
-    /// For each register, whether it is a temporary.
-    pub temporaries: Vec<bool>,
     pub scopes: Vec<Scope<'a>>,
     /// The bytes of the stack that are in use here, and the most that have been.
     pub stack: (usize, usize),
@@ -71,8 +67,8 @@ pub enum Symbol<'a> {
 
 impl Builder<'_, '_> {
     pub fn register(&mut self, is_wide: bool, is_temporary: bool) -> Register {
-        self.temporaries.push(is_temporary);
-        Register { row: self.temporaries.len() as u32 - 1, is_wide, is_constant: false }
+        self.linker.temporaries.push(is_temporary);
+        Register { number: self.linker.temporaries.len() as u32 - 1, is_wide, is_constant: false }
     }
 
     pub fn temporary(&mut self, is_wide: bool) -> Register {
@@ -111,69 +107,76 @@ impl Builder<'_, '_> {
         output
     }
 
-    /// Applies a function to all lanes at once. Each input has the width of its argument.
-    pub fn apply<Inputs, const N: usize, F: Lanewise<Inputs, N>>(
-        &mut self,
-        inputs: [Register; N],
-        function: F,
-    ) -> Register {
-        self.value(Op::Compute(vectorised(function), Flow::Kept), F::IS_WIDE, &inputs)
+    /// Emits a computation. It needs no guard, since it cannot fail and writes only a new temporary.
+    pub fn compute(&mut self, pure: Pure, is_wide: bool, inputs: &[Register]) -> Register {
+        self.guarded_by(None, |b| b.value(Op::Pure(pure), is_wide, inputs))
     }
 
-    /// Applies a function to one lane after another. The inputs may be of either width.
-    pub fn apply_slowly<const N: usize>(
-        &mut self,
-        result: Type,
-        inputs: [Register; N],
-        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
-    ) -> Register {
-        let op = Op::Compute(lane_by_lane(Box::new(function)), Flow::Kept);
-        self.value(op, result.bits() == 64, &inputs)
+    /// The same, with a result as wide as the first input.
+    pub fn apply(&mut self, pure: Pure, inputs: &[Register]) -> Register {
+        self.compute(pure, inputs[0].is_wide, inputs)
     }
 
-    /// Sets the flow of the computation that has just given `result`.
-    pub fn with_flow(&mut self, result: Register, flow: Flow) -> Register {
-        if let Some(Instruction { op: Op::Compute(_, old), .. }) = self.code.last_mut() {
-            *old = flow;
-        }
+    /// The same, for a register and a constant.
+    pub fn apply_with(&mut self, pure: Pure, x: Register, bits: u64) -> Register {
+        let is_shift = matches!(pure, Pure::ShiftLeft | Pure::ShiftRight { .. });
+        let constant = self.constant(bits, x.is_wide && !is_shift);
+        self.apply(pure, &[x, constant])
+    }
+
+    /// Compares an unsigned integer that fills its register with a constant.
+    pub fn compare_with(&mut self, relation: Relation, x: Register, bits: u64) -> Register {
+        let (of, y) = (Type::Unsigned(32 << u8::from(x.is_wide)), self.constant(bits, x.is_wide));
+        self.compute(Pure::Compare(relation, of), false, &[x, y])
+    }
+
+    fn guarded_by<T>(
+        &mut self,
+        guard: Option<(Register, bool)>,
+        emit: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let outer = std::mem::replace(&mut self.guard, guard);
+        let result = emit(self);
+        self.guard = outer;
         result
     }
 
-    pub fn copy(&mut self, from: Register) -> Register {
-        match from.is_wide {
-            true => self.apply([from], |x: u64| x),
-            false => self.apply([from], |x: u32| x),
-        }
+    /// Emits instructions for only those of the lanes in which `condition` is true.
+    pub fn only_if<T>(&mut self, condition: Register, emit: impl FnOnce(&mut Self) -> T) -> T {
+        let both = self.guard.map_or(condition, |(guard, wanted)| {
+            let guard = if wanted { guard } else { self.apply(Pure::Not, &[guard]) };
+            self.apply(Pure::And, &[guard, condition])
+        });
+        self.guarded_by(Some((both, true)), emit)
     }
 
     /// Makes `to` equal `from`, which is as wide. If that is a temporary, it must not be used again.
     pub fn move_to(&mut self, to: Register, from: Register) {
-        let is_temporary = !from.is_constant && self.temporaries[from.row as usize];
-        let is_latest = |last: &Instruction| last.outputs == 1 && last.registers[0] == from;
+        let is_temporary = !from.is_constant && self.linker.temporaries[from.index()];
+        let is_latest = |last: &Instruction| last.outputs() == [from];
         if !(is_temporary && self.code.last().is_some_and(is_latest)) {
-            self.copy(from);
+            self.apply(Pure::Copy, &[from]);
         }
         if let Some(last) = self.code.last_mut() {
-            last.registers[0] = to;
+            (last.registers[0], last.guard) = (to, self.guard);
         }
     }
 
-    /// The integer of type `of` in the low bits of `from`, extended or cut to a whole row.
+    /// The integer of type `of` in the low bits of `from`, extended or cut to a whole register.
     pub fn resize(&mut self, from: Register, of: Type, is_wide: bool) -> Register {
-        if from.is_wide && of.bits() == 64 && is_wide {
-            return from;
+        match from.is_wide == is_wide && of.bits() >= if is_wide { 64 } else { 32 } {
+            true => from,
+            false => self.compute(Pure::Resize(of), is_wide, &[from]),
         }
-        let mut low = if from.is_wide { self.apply([from], |x: u64| x as u32) } else { from };
-        if let spare @ 1.. = 32u32.saturating_sub(of.bits()) {
-            low = match of.is_signed() {
-                true => self.apply([low], move |x: i32| x << spare >> spare),
-                false => self.apply([low], move |x: u32| x << spare >> spare),
-            };
-        }
-        match (is_wide, of.is_signed()) {
-            (false, _) => low,
-            (true, true) => self.apply([low], |x: i32| i64::from(x)),
-            (true, false) => self.apply([low], |x: u32| u64::from(x)),
-        }
+    }
+
+    /// Puts two values of `bits` each side by side.
+    pub fn join(&mut self, halves: [Register; 2], bits: u32) -> Register {
+        self.compute(Pure::Join(bits), bits == 32, &halves)
+    }
+
+    /// A narrow register that has so many `bits` of `whole`, from place `shift` on.
+    pub fn part(&mut self, whole: Register, shift: u32, bits: u32) -> Register {
+        self.compute(Pure::Part { shift, bits }, false, &[whole])
     }
 }

@@ -5,11 +5,13 @@
 
 use super::builder::{Builder, Symbol};
 use super::statement::{Statement, other_form};
-use crate::error::{Checked, malformed, unsupported};
-use crate::lanes::Register;
-use crate::program::{Access, Call, Op, Slot};
+use crate::error::{Checked, FaultKind, malformed, unsupported};
+use crate::ir::{Access, Call, External, Op, Register, Slot};
+use crate::module::demangle;
 use crate::syntax::{Declaration, Operand};
 use crate::types::{B32, B64, Space, Type};
+
+const DEVICE_LAUNCH: &str = "a launch from the device, or dynamic parallelism,";
 
 impl Builder<'_, '_> {
     fn load_slot(&mut self, slot: Slot, to: Register) {
@@ -64,7 +66,7 @@ pub fn jump(b: &mut Builder, s: &Statement) -> Checked {
         }
         ("ret", []) => leave(b),
         ("exit", []) => b.emit(Op::Exit, &[], &[]),
-        ("trap" | "brkpt", []) => b.emit(Op::Trap, &[], &[]),
+        ("trap" | "brkpt", []) => b.emit(Op::Trap(FaultKind::Assertion, "a trap"), &[], &[]),
         ("nanosleep", [_]) if s.has("u32") => b.emit(Op::Yield, &[], &[]),
         _ => return other_form(),
     }
@@ -114,7 +116,7 @@ pub fn call(b: &mut Builder, s: &Statement) -> Checked {
             let address = b.input(&Operand::Name(name, 0), B64)?;
             b.emit(Op::Call(Box::new(call)), &[], &[address]);
         }
-        Some((_, callee)) if callee.is_entry => return unsupported("calling a kernel"),
+        Some((_, callee)) if callee.is_entry => return unsupported(DEVICE_LAUNCH),
         Some((_, callee)) if callee.body.is_none() => built_in(b, name, &call)?,
         Some((number, callee)) => {
             let agree = |slots: &[Slot], declared: &[Declaration]| {
@@ -156,20 +158,23 @@ fn slot_for(
     Ok((b.reserve_stack(of.bytes(), 8)?, Some(register)))
 }
 
-/// The two functions that `printf` and `assert` compile to.
+/// The functions that `printf`, `assert`, `malloc` and `free` compile to.
 fn built_in(b: &mut Builder, name: &str, call: &Call) -> Checked {
     let sizes = |slots: &[Slot]| slots.iter().map(|slot| slot.bytes).collect::<Vec<_>>();
     let op = match (name, &sizes(&call.arguments)[..], &sizes(&call.results)[..]) {
-        ("vprintf", [8, 8], [] | [4]) => Op::Print,
-        ("__assertfail", [8, 8, 4, 8, 8], []) => Op::AssertionFailed,
-        _ => return unsupported(format_args!("the external function {name}")),
+        ("vprintf", [8, 8], [] | [4]) => External::Print,
+        ("__assertfail", [8, 8, 4, 8, 8], []) => External::AssertionFailed,
+        ("malloc", [8], [8]) => External::Malloc,
+        ("free", [8], []) => External::Free,
+        _ if name.trim_start_matches('_').starts_with("cuda") => return unsupported(DEVICE_LAUNCH),
+        _ => return unsupported(format_args!("the external function {}", demangle(name))),
     };
     let mut inputs = Vec::new();
     for &slot in &call.arguments {
         inputs.push(b.temporary(true));
         b.load_slot(slot, inputs[inputs.len() - 1]);
     }
-    let result = b.value(op, false, &inputs);
+    let result = b.value(Op::External(op), true, &inputs);
     call.results.iter().for_each(|&slot| b.store_slot(slot, result));
     Ok(())
 }

@@ -1,50 +1,24 @@
 //! `cvt`.
 
-use half::{bf16, f16};
-
 use super::builder::Builder;
-use super::real::{Limits, reals};
+use super::real::Limits;
 use super::statement::{Statement, other_form};
 use crate::error::Checked;
-use crate::float::{Format, Real, Rounding};
-use crate::lanes::Register;
-use crate::types::{F32, Type};
-
-/// What a GPU makes of any NaN in a 16-bit format.
-const HALF_NAN: u32 = 0x7fff;
+use crate::float::{Format, Rounding};
+use crate::ir::{Pure, Register};
+use crate::types::{B32, F32, Type};
 
 impl Builder<'_, '_> {
     /// The same number as an `f32`, unless it is an `f64`.
     pub fn widen(&mut self, format: Format, x: Register) -> (Register, Format) {
         let wide = if format == Format::F64 { format } else { Format::F32 };
-        (self.convert(format, x, wide, Rounding::Nearest), wide)
+        (self.convert(format, x, wide), wide)
     }
 
-    pub fn convert(
-        &mut self,
-        from: Format,
-        x: Register,
-        to: Format,
-        rounding: Rounding,
-    ) -> Register {
-        use Format::{Bf16, F16, F32, F64};
-        match (from, to, rounding) {
-            _ if from == to => x,
-            (F16, F32, _) => self.apply([x], |x: u32| f16::from_bits(x as u16).to_f32_const()),
-            (Bf16, F32, _) => self.apply([x], |x: u32| x << 16),
-            (F32, F64, _) => self.apply([x], |x: f32| f64::from(x)),
-            (F64, F32, Rounding::Nearest) => self.apply([x], |x: f64| x as f32),
-            (F32, F16, Rounding::Nearest) => self.apply([x], |x: f32| match x.is_nan() {
-                true => HALF_NAN,
-                false => f16::from_f32_const(x).to_bits().into(),
-            }),
-            (F32, Bf16, Rounding::Nearest) => self.apply([x], |x: f32| match x.is_nan() {
-                true => HALF_NAN,
-                false => bf16::from_f32_const(x).to_bits().into(),
-            }),
-            _ => self
-                .apply_slowly(Type::Float(to), [x], move |[x]| to.encode(from.decode(x), rounding)),
-        }
+    /// The nearest number in another format.
+    pub fn convert(&mut self, from: Format, x: Register, to: Format) -> Register {
+        let pure = Pure::Convert { from, to, rounding: Rounding::Nearest, stays_finite: false };
+        if from == to { x } else { self.compute(pure, to == Format::F64, &[x]) }
     }
 }
 
@@ -58,7 +32,7 @@ pub fn lower(b: &mut Builder, s: &Statement) -> Checked {
         }
         (Type::Pair(_), Type::Pair(format), [d, pair]) => {
             let pair = b.input(pair, from)?;
-            (d, vec![pair, b.part(pair, format.bits())])
+            (d, vec![pair, b.part(pair, format.bits(), format.bits())])
         }
         (Type::Pair(_), ..) | (_, Type::Pair(_), _) => return other_form(),
         (_, _, [d, x]) => (d, vec![b.low_input(x, from)?]),
@@ -78,7 +52,7 @@ pub fn lower(b: &mut Builder, s: &Statement) -> Checked {
 
 fn between_integers(b: &mut Builder, s: &Statement, from: Type, x: Register, to: Type) -> Register {
     match s.has("sat") {
-        true => b.apply_slowly(to, [x], move |[x]| to.clamp(from.value(x)) as u64),
+        true => b.compute(Pure::Clamp { from, to }, to.bits() == 64, &[x]),
         false => b.resize(x, from, to.bits() == 64),
     }
 }
@@ -93,28 +67,12 @@ fn to_integer(
     let Some(rounding) = s.rounding("i") else { return other_form() };
     // The result is always clamped, so `.sat` adds nothing.
     let x = Limits::of(s).on_input(b, from, x);
-    let for_nan = if from == Format::F64 || to.bits() == 64 { 1 << (to.bits() - 1) } else { 0 };
-    Ok(match (from, to, rounding) {
-        (Format::F32, Type::Signed(32), Rounding::Zero) => b.apply([x], |x: f32| x as i32),
-        _ => b.apply_slowly(to, [x], move |[x]| {
-            from.decode(x).to_integer(rounding).map_or(for_nan, |value| to.clamp(value) as u64)
-        }),
-    })
+    Ok(b.compute(Pure::ToInteger { from, to, rounding }, to.bits() == 64, &[x]))
 }
 
 fn from_integer(b: &mut Builder, s: &Statement, from: Type, x: Register, to: Format) -> Register {
-    let result = match (s.rounding("").unwrap_or(Rounding::Nearest), to) {
-        (Rounding::Nearest, Format::F32 | Format::F64) if from.bits() <= 32 => {
-            let x = b.resize(x, from, false);
-            reals!(to, T => match from.is_signed() {
-                true => b.apply([x], |x: i32| x as T),
-                false => b.apply([x], |x: u32| x as T),
-            })
-        }
-        (rounding, _) => b.apply_slowly(Type::Float(to), [x], move |[x]| {
-            to.encode(Real::from_integer(from.value(x)), rounding)
-        }),
-    };
+    let (x, rounding) = (b.resize(x, from, x.is_wide), s.rounding("").unwrap_or(Rounding::Nearest));
+    let result = b.compute(Pure::FromInteger { from, to, rounding }, to == Format::F64, &[x]);
     Limits::of(s).on_result(b, to, result)
 }
 
@@ -134,20 +92,37 @@ fn between_floats(
         limits
     };
     let one = |b: &mut Builder, x| {
-        let (x, result_type) = (limits_in(from).on_input(b, from, x), Type::Float(to));
-        let result = match whole {
-            Some(whole) => b.apply_slowly(result_type, [x], move |[x]| {
-                to.encode(from.decode(x).round(whole), rounding)
-            }),
-            None if stays_finite => b.apply_slowly(result_type, [x], move |[x]| {
-                to.encode_finite(from.decode(x), rounding)
-            }),
-            None => b.convert(from, x, to, rounding),
-        };
+        let x = limits_in(from).on_input(b, from, x);
+        let x = whole.map_or(x, |whole| b.apply(Pure::Round(from, whole), &[x]));
+        let pure = Pure::Convert { from, to, rounding, stays_finite };
+        let result = if from == to { x } else { b.compute(pure, to == Format::F64, &[x]) };
         limits_in(to).on_result(b, to, result)
     };
     let low = one(b, inputs[0]);
     let Some(&high) = inputs.get(1) else { return low };
     let high = one(b, high);
     b.join([low, high], to.bits())
+}
+
+/// `cvt.pack`, which clamps two integers and puts them below what is left of a third.
+pub fn pack(b: &mut Builder, s: &Statement) -> Checked {
+    let (true, true, Some(to @ (Type::Signed(2..=16) | Type::Unsigned(2..=16)))) =
+        (s.has("pack"), s.has("sat"), s.take(Type::of_element))
+    else {
+        return other_form();
+    };
+    let from = s.of_type(|of| of == Type::Signed(32))?;
+    let (output, high, low, rest) = match (to.bits(), &s.operands[..]) {
+        (16, [output, high, low]) => (output, high, low, None),
+        (..16, [output, high, low, rest]) if s.has("b32") => (output, high, low, Some(rest)),
+        _ => return s.miscounted(),
+    };
+    let halves = [b.input(low, from)?, b.input(high, from)?];
+    let halves = halves.map(|half| b.apply(Pure::Clamp { from, to }, &[half]));
+    let mut result = b.join(halves, to.bits());
+    if let Some(rest) = rest {
+        let rest = b.input(rest, B32)?;
+        result = b.join([result, rest], 2 * to.bits());
+    }
+    b.assign(output, B32, result)
 }

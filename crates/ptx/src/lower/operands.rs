@@ -2,8 +2,7 @@
 
 use super::builder::{Builder, Symbol};
 use crate::error::{Checked, malformed, unsupported};
-use crate::lanes::Register;
-use crate::program::{Flow, Op, Special};
+use crate::ir::{Op, Pure, Register, Special};
 use crate::syntax::Operand;
 use crate::types::{Type, window};
 
@@ -63,7 +62,7 @@ impl<'a> Builder<'a, '_> {
         self.read(operand, of, true)
     }
 
-    /// An integer input, extended to a whole row.
+    /// An integer input, extended to a whole register.
     pub fn integer_input(&mut self, operand: &Operand, of: Type) -> Checked<Register> {
         let register = self.input(operand, of)?;
         Ok(self.resize(register, of, register.is_wide))
@@ -75,7 +74,7 @@ impl<'a> Builder<'a, '_> {
             Operand::Number(number) => return Ok(self.constant(number.bits_as(of)?, is_wide)),
             Operand::Not(name) if of == Type::Predicate => {
                 let predicate = self.declared(name, of, false)?;
-                return Ok(self.apply([predicate], |p: u32| !p));
+                return Ok(self.apply(Pure::Not, &[predicate]));
             }
             Operand::Component(name, component) if of.is_integer() => {
                 self.special(name, component)?
@@ -106,15 +105,10 @@ impl<'a> Builder<'a, '_> {
                 let place = slot.offset.wrapping_add_signed(offset as isize);
                 return Ok(self.value(Op::StackAddress(place), true, &[]));
             }
-            Symbol::Global(address) => {
-                let constant = self.constant(address.wrapping_add_signed(offset), true);
-                let copy = self.copy(constant);
-                return Ok(self.with_flow(copy, Flow::Unknown));
-            }
             Symbol::Parameter(index) => {
-                window::PARAMETERS + self.linker.kernel.parameters[index].offset as u64
+                window::PARAMETERS + self.linker.program.parameters[index].offset as u64
             }
-            Symbol::Shared(address) => address,
+            Symbol::Shared(address) | Symbol::Global(address) => address,
             Symbol::Function(number) => window::FUNCTIONS + number as u64,
             _ => return malformed("an operand has no address"),
         };
@@ -132,25 +126,56 @@ impl<'a> Builder<'a, '_> {
             ("%warpid", None) => Special::Warp,
             ("%dynamic_smem_size", None) => Special::DynamicSharedBytes,
             ("%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo", None) => {
-                return Ok(self.value(Op::Special(Special::Nanoseconds), true, &[]));
+                return Ok(self.read_special(Special::Nanoseconds));
+            }
+            // CUDA's headers put the two halves of the address together.
+            ("%envreg1" | "%envreg2", None) => {
+                let address = self.read_special(Special::GridWorkspace);
+                return Ok(self.part(address, if name == "%envreg1" { 32 } else { 0 }, 32));
+            }
+            ("%reserved_smem_offset_1", None) => {
+                let address = self.linker.reserved_shared()?;
+                return Ok(self.constant(address, false));
             }
             ("%nwarpid", None) => return Ok(self.constant(32, false)),
-            ("%smid", None) => return Ok(self.constant(0, false)),
+            ("%smid" | "%envreg0", None) => return Ok(self.constant(0, false)),
             ("%nsmid", None) => return Ok(self.constant(1, false)),
+            _ if name.contains("cluster") => {
+                return unsupported(format_args!("{name}, for thread block clusters,"));
+            }
             _ => {
-                let mask: fn(u32) -> u32 = match name {
-                    "%lanemask_eq" => |lane| 1 << lane,
-                    "%lanemask_lt" => |lane| !(!0 << lane),
-                    "%lanemask_le" => |lane| !(!1 << lane),
-                    "%lanemask_ge" => |lane| !0 << lane,
-                    "%lanemask_gt" => |lane| !1 << lane,
+                let (first, is_inverted) = match name {
+                    "%lanemask_eq" => (1, false),
+                    "%lanemask_lt" => (!0, true),
+                    "%lanemask_le" => (!1, true),
+                    "%lanemask_ge" => (!0, false),
+                    "%lanemask_gt" => (!1, false),
                     _ => return unsupported(format_args!("the undeclared register {name}")),
                 };
-                let lane = self.value(Op::Special(Special::Lane), false, &[]);
-                return Ok(self.apply([lane], move |lane: u32| mask(lane % 32)));
+                let inputs = [self.constant(first, false), self.read_special(Special::Lane)];
+                let mask = self.apply(Pure::ShiftLeft, &inputs);
+                return Ok(if is_inverted { self.apply(Pure::Not, &[mask]) } else { mask });
             }
         };
-        Ok(self.value(Op::Special(special), false, &[]))
+        Ok(self.read_special(special))
+    }
+
+    pub fn read_special(&mut self, special: Special) -> Register {
+        let is_wide = matches!(special, Special::Nanoseconds | Special::GridWorkspace);
+        let guard = self.guard.take();
+        let value = self.value(Op::Special(special), is_wide, &[]);
+        self.guard = guard;
+        value
+    }
+
+    /// The registers of a vector of inputs, each of type `of`.
+    pub fn inputs(&mut self, vector: &Operand, of: Type) -> Checked<Vec<Register>> {
+        items(vector).iter().map(|input| self.input(input, of)).collect()
+    }
+
+    /// The same for outputs.
+    pub fn outputs(&mut self, vector: &Operand, of: Type) -> Checked<Vec<Register>> {
+        items(vector).iter().map(|output| self.output(output, of, false)).collect()
     }
 
     /// The register of an output. `_` discards it.
@@ -181,4 +206,9 @@ pub fn both<'a>(operand: &Operand<'a>) -> [Operand<'a>; 2] {
         Operand::Both(first, second) => [first, second].map(|name| Operand::Name(name, 0)),
         _ => [operand.clone(), Operand::Name("_", 0)],
     }
+}
+
+/// The elements of a vector, or else the operand itself.
+pub fn items<'s, 'a>(operand: &'s Operand<'a>) -> &'s [Operand<'a>] {
+    if let Operand::List(all) = operand { all } else { std::slice::from_ref(operand) }
 }

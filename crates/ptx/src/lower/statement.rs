@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 
 use super::builder::Builder;
-use super::{bits, call, compare, convert, integer, memory, real, sync, video};
+use super::{asynchronous, atomic, bits, call, compare, convert, integer};
+use super::{matrix, memory, mma, real, sync};
 use crate::error::{Checked, malformed, unsupported};
 use crate::float::Rounding;
+use crate::ir::Pure;
 use crate::syntax::Operand;
 use crate::types::Type;
 
@@ -41,23 +43,55 @@ pub fn lowering(opcode: &str, modifiers: &[&str]) -> Option<Lowering> {
         "bfe" | "bfi" | "bmsk" | "szext" | "fns" => bits::field,
         "prmt" => bits::permute,
         "mov" => bits::mov,
-        "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" | "vset2" => video::lower,
-        "vadd4" | "vsub4" | "vavrg4" | "vabsdiff4" | "vmin4" | "vmax4" | "vset4" => video::lower,
+        "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" | "vset2" => integer::video,
+        "vadd4" | "vsub4" | "vavrg4" | "vabsdiff4" | "vmin4" | "vmax4" | "vset4" => integer::video,
         "setp" => compare::setp,
         "set" => compare::set,
         "selp" | "slct" => compare::select,
         "testp" => compare::testp,
+        "cvt" if modifiers.contains(&"pack") => convert::pack,
         "cvt" => convert::lower,
         "ld" | "ldu" => memory::load,
         "st" => memory::store,
-        "atom" | "red" => memory::atomic,
+        "atom" | "red" => atomic::lower,
         "cvta" | "isspacep" => memory::address_space,
-        "prefetch" | "prefetchu" | "griddepcontrol" => sync::hint,
+        "prefetch" | "prefetchu" | "applypriority" | "discard" | "createpolicy" | "pmevent" => {
+            memory::hint
+        }
+        "cp" => asynchronous::copy,
+        "mbarrier" => asynchronous::mbarrier,
+        "mma" => mma::mma,
+        "wmma" if modifiers.contains(&"mma") => mma::wmma,
+        "wmma" => matrix::wmma_transfer,
+        "ldmatrix" | "stmatrix" => matrix::transfer,
+        "movmatrix" => matrix::transpose,
+        "griddepcontrol" => sync::grid_dependency,
         "membar" | "fence" => sync::fence,
-        "bar" | "barrier" if !modifiers.contains(&"cluster") => sync::barrier,
+        "bar" | "barrier" => sync::barrier,
         "shfl" | "vote" | "match" | "redux" | "activemask" => sync::exchange,
         "bra" | "brx" | "ret" | "exit" | "trap" | "brkpt" | "nanosleep" => call::jump,
         "call" => call::call,
+        _ => return None,
+    })
+}
+
+/// What CUDA calls the feature that an instruction belongs to, if the machine lacks all of that feature.
+pub fn cuda_name(opcode: &str, modifiers: &[&str]) -> Option<&'static str> {
+    let has = |wanted: &[&str]| modifiers.iter().any(|modifier| wanted.contains(modifier));
+    Some(match opcode {
+        "tex" | "tld4" | "txq" => "textures",
+        "suld" | "sust" | "sured" | "suq" => "surfaces",
+        "wgmma" | "setmaxnreg" => "Hopper's warpgroups",
+        "tcgen05" => "Blackwell's tensor memory",
+        "multimem" => "multicast memory",
+        "cp" | "tensormap" if opcode != "cp" || has(&["bulk"]) => {
+            "Hopper's tensor memory accelerator"
+        }
+        "mbarrier" if has(&["expect_tx", "complete_tx"]) => "Hopper's transaction barriers",
+        "mapa" | "getctarank" => "thread block clusters",
+        _ if has(&["shared::cluster"]) || (opcode == "barrier" && has(&["cluster"])) => {
+            "thread block clusters"
+        }
         _ => return None,
     })
 }
@@ -78,9 +112,16 @@ impl<'a> Statement<'a> {
         self.take(|name| modifiers.contains(&name).then_some(name))
     }
 
+    /// Takes one of some modifiers, and gives what it stands for.
+    pub fn choose<T: Copy>(&self, choices: &[(&str, T)]) -> Option<T> {
+        self.take(|name| choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1))
+    }
+
     /// Takes the next type, which `is_allowed` must accept.
     pub fn of_type(&self, is_allowed: impl Fn(Type) -> bool) -> Checked<Type> {
-        self.take(Type::named).filter(|&of| is_allowed(of)).map_or_else(other_form, Ok)
+        self.take(Type::named)
+            .filter(|&of| of.bits() <= 64 && is_allowed(of))
+            .map_or_else(other_form, Ok)
     }
 
     /// Takes an integer type of 16 bits or more.
@@ -106,6 +147,19 @@ impl<'a> Statement<'a> {
 
     pub fn miscounted<T>(&self) -> Checked<T> {
         malformed(format!("it cannot have {} operands", self.operands.len()))
+    }
+}
+
+impl Builder<'_, '_> {
+    /// Lowers a statement that is one computation, with an output and inputs of these types.
+    pub fn lower(&mut self, s: &Statement, pure: Pure, result: Type, inputs: &[Type]) -> Checked {
+        if s.operands.len() != 1 + inputs.len() {
+            return s.miscounted();
+        }
+        let inputs = s.operands[1..].iter().zip(inputs).map(|(input, &of)| self.input(input, of));
+        let inputs = inputs.collect::<Checked<Vec<_>>>()?;
+        let value = self.compute(pure, result.bits() == 64, &inputs);
+        self.assign(&s.operands[0], result, value)
     }
 }
 

@@ -4,20 +4,53 @@ use super::builder::Builder;
 use super::operands::both;
 use super::statement::{Statement, other_form};
 use crate::error::Checked;
-use crate::program::{Barrier, BarrierKind, Exchange, Op};
+use crate::ir::{Barrier, BarrierKind, Exchange, Op, Register, Scope};
 use crate::syntax::Operand;
 use crate::types::{B32, Type};
 
-/// Prefetches change no result, and one kernel ends here before the next starts.
-pub fn hint(_: &mut Builder, s: &Statement) -> Checked {
-    s.modifiers.borrow_mut().clear();
+impl Builder<'_, '_> {
+    /// Makes all the lanes of the warp meet, as the instructions of tensor cores do.
+    pub fn sync_warp(&mut self) {
+        let zero = self.constant(0, false);
+        self.with_all_lanes(Exchange::Sync, zero, zero);
+    }
+
+    /// The `value` that another lane has.
+    pub fn shuffle(&mut self, value: Register, from: Register) -> Register {
+        self.with_all_lanes(Exchange::ShuffleIndex, value, from)
+    }
+
+    fn with_all_lanes(&mut self, kind: Exchange, value: Register, lane: Register) -> Register {
+        let outputs = [self.temporary(false), self.temporary(false)];
+        let inputs = [self.constant(!0, false), value, lane, self.constant(31, false)];
+        self.emit(Op::Exchange(kind), &outputs, &inputs);
+        outputs[0]
+    }
+}
+
+impl Statement<'_> {
+    /// Takes the scope, which is the device's unless another is given.
+    pub fn scope(&self) -> Scope {
+        match self.one_of(&["cta", "cluster", "gl", "gpu", "sys"]) {
+            Some("cta") => Scope::Block,
+            _ => Scope::Device,
+        }
+    }
+}
+
+/// One kernel ends here before the next starts, so letting the next one start does nothing.
+pub fn grid_dependency(b: &mut Builder, s: &Statement) -> Checked {
+    match s.one_of(&["wait", "launch_dependents"]) {
+        Some("wait") => b.emit(Op::WaitForGrids, &[], &[]),
+        Some(_) => {}
+        None => return other_form(),
+    }
     Ok(())
 }
 
 pub fn fence(b: &mut Builder, s: &Statement) -> Checked {
     s.one_of(&["sc", "acq_rel", "acquire", "release"]);
-    s.one_of(&["cta", "gl", "gpu", "sys"]);
-    s.operands::<0>().map(|_| b.emit(Op::Fence, &[], &[]))
+    s.operands::<0>().map(|_| b.emit(Op::Fence(s.scope()), &[], &[]))
 }
 
 pub fn barrier(b: &mut Builder, s: &Statement) -> Checked {
@@ -90,7 +123,7 @@ pub fn exchange(b: &mut Builder, s: &Statement) -> Checked {
     let (zero, discarded) = (b.constant(0, false), Operand::Name("_", 0));
     let (output, inputs) = match (s.opcode, &s.operands[..]) {
         ("bar", [members]) => (&discarded, [b.input(members, B32)?, zero, zero, zero]),
-        ("activemask", [output]) => (output, [zero; 4]),
+        ("activemask", [output]) => (output, [b.constant(!0, false), zero, zero, zero]),
         ("shfl", [output, x, lane, clamp, members]) => (
             output,
             [b.input(members, B32)?, b.input(x, B32)?, b.input(lane, B32)?, b.input(clamp, B32)?],

@@ -1,21 +1,45 @@
 //! Entering and leaving functions.
+//!
+//! A function's registers have fixed rows. So a lane that enters a function which it is already in saves
+//! them, and gets them back when it leaves.
 
-use super::step::groups;
+use super::block::Context;
 use super::warp::{Frame, Path, Warp};
-use super::{Step, mistake};
+use super::{Attempt, mistake};
+use crate::checks::{Event, stack_place};
 use crate::error::FaultKind;
-use crate::lanes::{LANES, Register, lanes_of};
+use crate::ir::{Call, Op, Slot};
+use crate::kernel::Kernel;
 use crate::limits::{CALL_DEPTH, REGISTERS, STACK_BYTES};
-use crate::program::{Call, Kernel, Op, Slot};
+use crate::registers::{LANES, Location, Registers, first_lane, groups, lanes_of};
 use crate::types::window;
 
-/// Holds the place of the call, for each lane that is in a function.
-const CALLED_FROM: Register = Register { row: 0, is_wide: false, is_constant: false };
+/// The calls that one lane is in.
+#[derive(Clone, Default)]
+pub struct Calls {
+    /// For each: the step that made it, the function, and whether that function's registers were saved.
+    made: Vec<(usize, usize, bool)>,
+    saved: Vec<u64>,
+}
+
+fn registers_of(kernel: &Kernel, function: usize) -> impl DoubleEndedIterator<Item = Location> {
+    let [narrow, wide] = kernel.frames[function].clone();
+    let wide = wide.step_by(2).map(|row| Location::new(row, true, true));
+    narrow.map(|row| Location::new(row, false, true)).chain(wide)
+}
 
 impl Warp {
     /// Takes the lanes of `path`, which are at `call`, into the function. An indirect one is at `address`.
-    pub fn call(&mut self, kernel: &Kernel, call: &Call, address: u64, path: Path) -> Step {
-        let fail = |message| mistake(FaultKind::Other, path.first_lane(), message);
+    pub fn call(
+        &mut self,
+        registers: &mut Registers,
+        context: &mut Context,
+        call: &Call,
+        address: u64,
+        path: Path,
+    ) -> Attempt {
+        let kernel = context.run.kernel;
+        let fail = |message| mistake(FaultKind::Other, first_lane(path.mask), message);
         let indirect =
             || kernel.linked.get(&(address.wrapping_sub(window::FUNCTIONS) as usize)).copied();
         let Some(function @ 1..) = call.callee.or_else(indirect) else {
@@ -28,54 +52,77 @@ impl Warp {
         if !agree(&call.arguments, &callee.parameters) || !agree(&call.results, &callee.results) {
             return fail("a call to a function with other parameters".into());
         }
-        let frame = Frame {
-            function,
-            depth: path.frame.depth + 1,
-            narrow: path.frame.narrow + caller.narrow_rows,
-            wide: path.frame.wide + caller.wide_rows,
-            stack: path.frame.stack + caller.stack_bytes,
-        };
-        let rows = frame.narrow + callee.narrow_rows + frame.wide + callee.wide_rows;
-        if frame.depth > CALL_DEPTH
-            || rows > REGISTERS
-            || frame.stack + callee.stack_bytes > STACK_BYTES
-        {
-            return fail(format!(
-                "a stack overflow: a thread has at most {CALL_DEPTH} calls, {REGISTERS} registers and {STACK_BYTES} bytes"
-            ));
+        let (depth, stack) = (path.frame.depth + 1, path.frame.stack + caller.stack_bytes as u32);
+        self.calls.resize_with(LANES, Calls::default);
+        for lane in lanes_of(path.mask) {
+            let calls = &mut self.calls[lane];
+            let saves = calls.made.iter().rev().any(|made| made.1 == function);
+            calls.made.push((path.pc, function, saves));
+            if saves {
+                calls
+                    .saved
+                    .extend(registers_of(kernel, function).map(|at| registers.lane(at, lane)));
+            }
+            if depth > CALL_DEPTH
+                || calls.saved.len() > REGISTERS
+                || stack as usize + callee.stack_bytes > STACK_BYTES
+            {
+                return fail(format!(
+                    "a stack overflow: a thread has at most {CALL_DEPTH} calls, {REGISTERS} registers and {STACK_BYTES} bytes"
+                ));
+            }
         }
-        self.make_room(kernel, frame);
-        self.copy_slots(path.mask, (path.frame, &call.arguments), (frame, &callee.parameters));
-        self.rows.of(kernel, frame).set(CALLED_FROM, path.mask, [path.pc as u64; LANES]);
-        self.push(Path { pc: callee.start, frame, ..path });
+        let frame = Frame { function: function as u32, depth, stack };
+        let inner = Path { pc: callee.code.start, frame, ..path };
+        self.enter(context, inner);
+        self.copy_slots(
+            context,
+            path.mask,
+            (path.frame, &call.arguments),
+            (frame, &callee.parameters),
+        );
+        self.push(inner);
         Ok(())
     }
 
     /// Takes each lane of `path` back to where it was called from.
-    pub fn leave(&mut self, kernel: &Kernel, path: Path) {
-        let inner = path.frame;
-        for (pc, mask) in groups(self.rows.of(kernel, inner).get(CALLED_FROM), path.mask) {
-            let Op::Call(call) = &kernel.code[pc as usize].op else { continue };
-            let (caller, callee) =
-                (&kernel.functions[call.caller], &kernel.functions[inner.function]);
-            let frame = Frame {
-                function: call.caller,
-                depth: inner.depth - 1,
-                narrow: inner.narrow - caller.narrow_rows,
-                wide: inner.wide - caller.wide_rows,
-                stack: inner.stack - caller.stack_bytes,
-            };
-            self.copy_slots(mask, (inner, &callee.results), (frame, &call.results));
-            self.push(Path { pc: pc as usize + 1, mask, frame, ..path });
+    pub fn leave(&mut self, registers: &mut Registers, context: &mut Context, path: Path) {
+        let (kernel, inner, mut callers) = (context.run.kernel, path.frame, [0; LANES]);
+        for lane in lanes_of(path.mask) {
+            let calls = &mut self.calls[lane];
+            let (pc, function, has_saved) = calls.made.pop().unwrap_or_default();
+            callers[lane] = pc;
+            for at in registers_of(kernel, function).rev().take_while(|_| has_saved) {
+                registers.set_lane(at, lane, calls.saved.pop().unwrap_or_default());
+                context.checks.tell(Event::Restored { warp: self.index, lane, register: at });
+            }
+        }
+        for (pc, mask) in groups(callers, path.mask) {
+            let Op::Call(call) = &kernel.code[pc].op else { continue };
+            let stack = inner.stack - kernel.functions[call.caller].stack_bytes as u32;
+            let frame = Frame { function: call.caller as u32, depth: inner.depth - 1, stack };
+            let results = &kernel.functions[inner.function as usize].results;
+            self.copy_slots(context, mask, (inner, results), (frame, &call.results));
+            self.push(Path { pc: pc + 1, mask, frame, ..path });
         }
     }
 
-    fn copy_slots(&mut self, mask: u32, from: (Frame, &[Slot]), to: (Frame, &[Slot])) {
-        for lane in lanes_of(mask) {
-            let stack: &mut [u8] = bytemuck::cast_slice_mut(&mut self.stacks[lane]);
-            for (source, target) in from.1.iter().zip(to.1) {
-                let start = from.0.stack + source.offset;
-                stack.copy_within(start..start + source.bytes, to.0.stack + target.offset);
+    /// Each slot starts at a multiple of 8 bytes, and has the rest of its last word to itself.
+    fn copy_slots(
+        &mut self,
+        context: &mut Context,
+        lanes: u32,
+        from: (Frame, &[Slot]),
+        to: (Frame, &[Slot]),
+    ) {
+        for (source, target) in from.1.iter().zip(to.1) {
+            for word in (0..source.bytes).step_by(8) {
+                let from = from.0.stack as usize + source.offset + word;
+                let to = to.0.stack as usize + target.offset + word;
+                for lane in lanes_of(lanes) {
+                    self.stack[stack_place(to, lane) / 8] = self.stack[stack_place(from, lane) / 8];
+                }
+                context.checks.tell(Event::Passed { warp: self.index, lanes, from, to });
             }
         }
     }

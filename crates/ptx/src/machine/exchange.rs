@@ -5,13 +5,18 @@
 
 use std::array::from_fn;
 
-use super::warp::{State, Warp};
-use super::{Step, mistake};
-use crate::error::FaultKind;
-use crate::lanes::{BITS, LANES, Register, Registers, Word, lanes_of};
-use crate::program::{Exchange, Kernel, Op};
+use smallvec::SmallVec;
 
-/// The places of such an instruction's registers.
+use super::block::Context;
+use super::warp::{Path, State, Warp};
+use super::{Attempt, mistake};
+use crate::checks::Event;
+use crate::error::FaultKind;
+use crate::ir::{Exchange, Op};
+use crate::kernel::Step;
+use crate::registers::{BITS, LANES, Registers, Word, first_lane, groups, lanes_of, mask_of};
+
+/// The places of such an instruction's operands.
 const RESULT: usize = 0;
 const FLAG: usize = 1;
 const MEMBERS: usize = 2;
@@ -19,15 +24,10 @@ const VALUE: usize = 3;
 const LANE: usize = 4;
 const CLAMP: usize = 5;
 
-/// Does the exchange and returns true, unless the lanes of `mask` must wait for others.
-pub fn at_once(
-    kind: Exchange,
-    registers: &mut Registers,
-    operands: &[Register],
-    mask: u32,
-    live: u32,
-) -> Step<bool> {
-    let members = u32::row(registers, operands[MEMBERS]);
+/// Whether the lanes of `mask` need wait for no others.
+#[inline(always)]
+pub fn is_complete(step: &Step, registers: &Registers, mask: u32, live: u32) -> Attempt<bool> {
+    let members = u32::row(registers, step.operands[MEMBERS]);
     let (mut named, mut in_own) = (0, 0);
     for lane in 0..LANES {
         named |= if mask & BITS[lane] != 0 { members[lane] } else { 0 };
@@ -37,130 +37,183 @@ pub fn at_once(
         let message = format!("lane {lane} is not in its own mask, {:#010x}", members[lane]);
         return mistake(FaultKind::Barrier, lane, message);
     }
-    let is_complete = named & live & !mask == 0;
-    if is_complete {
-        let values = registers.get(operands[VALUE]);
-        perform(kind, registers, operands, mask, &values, mask);
+    Ok(named & live & !mask == 0)
+}
+
+/// Takes `new` in the lanes of `mask`.
+#[inline(always)]
+fn blend<T: Copy>(words: &mut [T; LANES], mask: u32, new: &[T; LANES]) {
+    for lane in 0..LANES {
+        words[lane] = if mask & BITS[lane] != 0 { new[lane] } else { words[lane] };
     }
-    Ok(is_complete)
 }
 
 impl Warp {
     /// Lets the lanes go on whose members have all arrived, and says whether there were any.
-    pub fn finish_exchanges(&mut self, kernel: &Kernel) -> bool {
-        let (mut kinds, mut members, mut values) = ([None; LANES], [0; LANES], [0; LANES]);
-        let mut ready = 0;
+    pub fn finish_exchanges(&mut self, registers: &mut Registers, context: &mut Context) -> bool {
+        let code = &context.run.kernel.code;
+        let (mut kinds, mut members, mut ready) = ([None; LANES], [0; LANES], 0);
         for path in self.paths.iter().filter(|path| path.state == State::Exchanging) {
-            let instruction = &kernel.code[path.pc];
-            let Op::Exchange(kind) = instruction.op else { continue };
-            let registers = self.rows.of(kernel, path.frame);
-            let [named, given] =
-                [MEMBERS, VALUE].map(|place| registers.get(instruction.registers[place]));
-            for lane in lanes_of(path.mask) {
-                (kinds[lane], members[lane], values[lane]) =
-                    (Some(kind), named[lane] as u32 & self.live, given[lane]);
-            }
+            let Op::Exchange(kind) = code[path.pc].op else { continue };
+            blend(&mut members, path.mask, u32::row(registers, code[path.pc].operands[MEMBERS]));
+            blend(&mut kinds, path.mask, &[Some(kind); LANES]);
             ready |= path.mask;
         }
         let must_wait = |lane: usize, ready: u32| {
-            members[lane] & !ready != 0
-                || lanes_of(members[lane]).any(|other| kinds[other] != kinds[lane])
+            let members = members[lane] & self.live;
+            members & !ready != 0 || lanes_of(members).any(|other| kinds[other] != kinds[lane])
         };
         while let Some(lane) = lanes_of(ready).find(|&lane| must_wait(lane, ready)) {
             ready &= !BITS[lane];
         }
+        if ready == 0 {
+            return false;
+        }
+        let mut parts = SmallVec::<[_; 4]>::new();
         for place in 0..self.paths.len() {
-            let mut path = self.paths[place];
-            let (instruction, mask) = (&kernel.code[path.pc], path.mask & ready);
-            if let (Op::Exchange(kind), 1..) = (&instruction.op, mask) {
-                perform(
-                    *kind,
-                    &mut self.rows.of(kernel, path.frame),
-                    &instruction.registers,
-                    mask,
-                    &values,
-                    ready,
-                );
+            let path = self.paths[place];
+            if let mask @ 1.. = path.mask & ready {
+                parts.push((path.pc, mask));
                 self.paths[place].mask &= !mask;
-                (path.pc, path.mask, path.state) = (path.pc + 1, mask, State::Ready);
-                self.paths.push(path);
+                self.paths.push(Path { pc: path.pc + 1, mask, state: State::Ready, ..path });
             }
         }
         self.paths.retain(|path| path.mask != 0);
-        ready != 0
+        self.exchange_apart(registers, context, &parts);
+        true
+    }
+
+    #[inline(never)]
+    fn exchange_apart(
+        &self,
+        registers: &mut Registers,
+        context: &mut Context,
+        parts: &[(usize, u32)],
+    ) {
+        self.exchange(registers, context, parts);
+    }
+
+    /// Does the exchanges of lanes that are all here. Each part is a step, and the lanes that are at it.
+    #[inline(always)]
+    pub fn exchange(
+        &self,
+        registers: &mut Registers,
+        context: &mut Context,
+        parts: &[(usize, u32)],
+    ) {
+        let code = &context.run.kernel.code;
+        let present = parts.iter().fold(0, |all, part| all | part.1);
+        let (mut members, mut values) = ([0; LANES], [0; LANES]);
+        for &(pc, mask) in parts {
+            blend(&mut members, mask, u32::row(registers, code[pc].operands[MEMBERS]));
+            blend(&mut values, mask, &registers.get(code[pc].operands[VALUE]));
+        }
+        members.iter_mut().for_each(|members| *members &= present);
+        for (lanes, _) in groups(members, present) {
+            context.checks.tell(Event::Met {
+                warp: self.index,
+                lanes,
+                is_whole: lanes == self.live,
+            });
+        }
+        // For each lane, those on whose values its result depends.
+        let mut sources = members;
+        for &(pc, mask) in parts {
+            let step = &code[pc];
+            let Op::Exchange(kind) = step.op else { continue };
+            let [results, flags] = match kind {
+                Exchange::Sync => continue,
+                Exchange::ShuffleUp
+                | Exchange::ShuffleDown
+                | Exchange::ShuffleButterfly
+                | Exchange::ShuffleIndex => {
+                    let (from, flags) = shuffle_sources(kind, step, registers);
+                    let mut results = [0; LANES];
+                    for lane in 0..LANES {
+                        results[lane] = values[from[lane] as usize % LANES] as u32;
+                    }
+                    for lane in 0..LANES {
+                        let source = 1 << (from[lane] % 32) & members[lane];
+                        // What an absent lane gives is undefined. A GPU gives 0 for one that has ended.
+                        results[lane] &= truth(source != 0);
+                        sources[lane] = if mask & BITS[lane] != 0 { source } else { sources[lane] };
+                    }
+                    [results, flags]
+                }
+                _ => combine(kind, &values, members, mask),
+            };
+            u32::write(registers, step.operands[RESULT], mask, results);
+            u32::write(registers, step.operands[FLAG], mask, flags);
+        }
+        let absent = present & mask_of(|lane| sources[lane] == 0);
+        context.checks.exchanged(self.index, parts, &sources, absent);
     }
 }
 
-/// Gives the lanes of `mask` their results, from the `values` of the lanes that are `present`.
-fn perform(
-    kind: Exchange,
-    registers: &mut Registers,
-    operands: &[Register],
-    mask: u32,
-    values: &[u64; LANES],
-    present: u32,
-) {
-    let members = u32::row(registers, operands[MEMBERS]).map(|named| named & present);
-    let truth = |is_true: bool| u32::from(is_true).wrapping_neg();
-    let with = |wanted: &dyn Fn(u64) -> bool| {
-        (0..LANES).fold(0, |all, lane| all | u32::from(wanted(values[lane])) << lane)
-    };
-    let fold = |combine: &dyn Fn(u32, u32) -> u32| {
-        let total = |lane: usize| {
-            lanes_of(members[lane]).map(|member| values[member] as u32).reduce(combine)
-        };
-        from_fn(|lane| (total(lane).unwrap_or(0), 0))
-    };
-    let vote = |decide: &dyn Fn(u32, u32) -> u32| {
-        let ballot = with(&|value| value != 0);
-        members.map(|members| (decide(ballot & members, members), 0))
-    };
-    let matching = |lane: usize| members[lane] & with(&|value| value == values[lane]);
-    let results: [(u32, u32); LANES] = match kind {
-        Exchange::Sync | Exchange::ActiveMask => return,
-        Exchange::VoteAll => vote(&|ballot, members| truth(ballot == members)),
-        Exchange::VoteAny => vote(&|ballot, _| truth(ballot != 0)),
-        Exchange::VoteUniform => vote(&|ballot, members| truth(ballot == members || ballot == 0)),
-        Exchange::Ballot => vote(&|ballot, _| ballot),
-        Exchange::MatchAny => from_fn(|lane| (matching(lane), 0)),
-        Exchange::MatchAll => from_fn(|lane| {
-            let agree = truth(matching(lane) == members[lane]);
-            (members[lane] & agree, agree)
-        }),
-        Exchange::Sum => fold(&u32::wrapping_add),
-        Exchange::And => fold(&|x, y| x & y),
-        Exchange::Or => fold(&|x, y| x | y),
-        Exchange::Xor => fold(&|x, y| x ^ y),
-        Exchange::Min { is_signed: false } => fold(&u32::min),
-        Exchange::Max { is_signed: false } => fold(&u32::max),
-        Exchange::Min { is_signed: true } => fold(&|x, y| (x as i32).min(y as i32) as u32),
-        Exchange::Max { is_signed: true } => fold(&|x, y| (x as i32).max(y as i32) as u32),
-        _ => {
-            let [by, clamp] = [LANE, CLAMP].map(|place| u32::row(registers, operands[place]));
-            from_fn(|lane| {
-                let source =
-                    shuffle_source(kind, lane as i32, by[lane] as i32 & 31, clamp[lane] as i32);
-                let from = source.unwrap_or(lane) % LANES;
-                // What an absent lane gives is undefined. A GPU gives 0 for one that has ended.
-                (values[from] as u32 & truth(present & BITS[from] != 0), truth(source.is_some()))
-            })
-        }
-    };
-    u32::write(registers, operands[RESULT], mask, results.map(|(result, _)| result));
-    u32::write(registers, operands[FLAG], mask, results.map(|(_, flag)| flag));
+#[inline(always)]
+fn truth(is_true: bool) -> u32 {
+    u32::from(is_true).wrapping_neg()
 }
 
-/// The lane that `lane` reads, unless that is outside its segment of the warp.
+/// The lane that each lane reads, and whether that is the one it asked for. If not, it is the lane itself.
 #[inline(always)]
-fn shuffle_source(kind: Exchange, lane: i32, by: i32, clamp: i32) -> Option<usize> {
-    let segment = clamp >> 8 & 31;
-    let edge = lane & segment | clamp & 31 & !segment;
-    let source = match kind {
-        Exchange::ShuffleUp => lane - by,
-        Exchange::ShuffleDown => lane + by,
-        Exchange::ShuffleButterfly => lane ^ by,
-        _ => lane & segment | by & !segment,
-    };
-    let is_inside = if kind == Exchange::ShuffleUp { source >= edge } else { source <= edge };
-    is_inside.then_some(source as usize)
+fn shuffle_sources(
+    kind: Exchange,
+    step: &Step,
+    registers: &Registers,
+) -> ([u32; LANES], [u32; LANES]) {
+    let (by, clamp) =
+        (u32::row(registers, step.operands[LANE]), u32::row(registers, step.operands[CLAMP]));
+    let (mut from, mut flags) = ([0; LANES], [0; LANES]);
+    for at in 0..LANES {
+        let (lane, by, clamp) = (at as i32, by[at] as i32 & 31, clamp[at] as i32);
+        let segment = clamp >> 8 & 31;
+        let edge = lane & segment | clamp & 31 & !segment;
+        let source = match kind {
+            Exchange::ShuffleUp => lane - by,
+            Exchange::ShuffleDown => lane + by,
+            Exchange::ShuffleButterfly => lane ^ by,
+            _ => lane & segment | by & !segment,
+        };
+        let is_inside = if kind == Exchange::ShuffleUp { source >= edge } else { source <= edge };
+        (from[at], flags[at]) = (if is_inside { source } else { lane } as u32, truth(is_inside));
+    }
+    (from, flags)
+}
+
+/// The results and the flags of a vote, a match or a reduction, for the lanes of `mask`.
+fn combine(
+    kind: Exchange,
+    values: &[u64; LANES],
+    members: [u32; LANES],
+    mask: u32,
+) -> [[u32; LANES]; 2] {
+    let matching = |lane: usize| members[lane] & mask_of(|other| values[other] == values[lane]);
+    if kind == Exchange::MatchAny {
+        return [from_fn(matching), [0; LANES]];
+    }
+    let mut results = [0; LANES];
+    for (members, lanes) in groups(members, mask) {
+        let fold = |combine: fn(u32, u32) -> u32| {
+            lanes_of(members).map(|member| values[member] as u32).reduce(combine).unwrap_or(0)
+        };
+        let ballot = members & mask_of(|lane| values[lane] != 0);
+        let result = match kind {
+            Exchange::VoteAll => truth(ballot == members),
+            Exchange::VoteAny => truth(ballot != 0),
+            Exchange::VoteUniform => truth(ballot == members || ballot == 0),
+            Exchange::MatchAll => members & truth(matching(first_lane(lanes)) == members),
+            Exchange::Sum => fold(u32::wrapping_add),
+            Exchange::And => fold(|x, y| x & y),
+            Exchange::Or => fold(|x, y| x | y),
+            Exchange::Xor => fold(|x, y| x ^ y),
+            Exchange::Min { is_signed: false } => fold(u32::min),
+            Exchange::Max { is_signed: false } => fold(u32::max),
+            Exchange::Min { is_signed: true } => fold(|x, y| (x as i32).min(y as i32) as u32),
+            Exchange::Max { is_signed: true } => fold(|x, y| (x as i32).max(y as i32) as u32),
+            _ => ballot,
+        };
+        blend(&mut results, lanes, &[result; LANES]);
+    }
+    [results, results.map(|result| truth(result != 0))]
 }

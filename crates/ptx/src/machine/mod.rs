@@ -6,68 +6,122 @@
 mod block;
 mod call;
 mod exchange;
+mod external;
+mod grid;
 mod memory;
 mod print;
 mod regions;
 mod step;
+mod transfer;
 mod warp;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use crate::checks::LaunchChecks;
 use crate::error::{Fault, FaultKind};
-use crate::lanes::{LANES, Row};
-pub(crate) use crate::launch::{Blocks, Launch, Operand, Outcome, Role};
-use crate::program::Kernel;
-use block::Block;
+use crate::kernel::Kernel;
+use crate::launch::{Launch, Outcome};
+use crate::limits::RESIDENT_BLOCKS;
+use crate::registers::LANES;
 use regions::Regions;
+pub use regions::{Area, Name, Region};
 
 /// A [`Fault`] that has yet to get its thread and place.
 #[derive(Debug)]
-struct Mistake {
-    kind: FaultKind,
-    message: String,
-    parameter: Option<usize>,
-    offset: Option<i64>,
-    lane: usize,
+pub struct Mistake {
+    pub kind: FaultKind,
+    pub message: String,
+    pub lane: usize,
+    pub parameter: Option<usize>,
+    pub offset: Option<i64>,
+    pub address: Option<usize>,
 }
 
-type Step<T = ()> = Result<T, Box<Mistake>>;
+type Attempt<T = ()> = Result<T, Box<Mistake>>;
+
+impl Mistake {
+    pub fn new(kind: FaultKind, lane: usize, message: String) -> Self {
+        Self { kind, message, lane, parameter: None, offset: None, address: None }
+    }
+
+    /// Adds the place in memory that it concerns.
+    pub fn at(self, name: Name, offset: i64) -> Self {
+        let parameter = if let Name::Operand(parameter, _) = name { Some(parameter) } else { None };
+        let address = if let Name::Allocation(address) = name { Some(address) } else { None };
+        Self { parameter, address, offset: Some(offset), ..self }
+    }
+}
 
 #[cold]
-fn mistake<T>(kind: FaultKind, lane: usize, message: String) -> Step<T> {
-    Err(Box::new(Mistake { kind, message, parameter: None, offset: None, lane }))
+fn mistake<T>(kind: FaultKind, lane: usize, message: String) -> Attempt<T> {
+    Err(Box::new(Mistake::new(kind, lane, message)))
 }
 
 /// What the blocks of a launch share.
-struct Run<'a> {
-    kernel: &'a Kernel,
-    launch: &'a Launch<'a>,
+pub struct Run<'a> {
+    pub kernel: &'a Kernel,
+    pub launch: &'a Launch<'a>,
+    pub checks: LaunchChecks,
+    /// The first fault, which stops all the blocks.
+    pub fault: OnceLock<Fault>,
     regions: Regions<'a>,
     /// The arguments, each at its offset.
     parameters: Vec<u64>,
-    /// `threadIdx` along each axis, for each warp.
-    thread_indices: Vec<[Row<u32>; 3]>,
-    /// The first fault, which stops the other blocks.
-    fault: OnceLock<Fault>,
+    /// The address of the words with which a cooperative grid synchronises, or 0.
+    grid_workspace: usize,
+    /// Makes a strong access to a vector one step, as CUB's scans expect of 16 bytes.
+    vectors: Mutex<()>,
 }
 
 /// The place along x, y and z of the item with this number.
-fn unflatten(number: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
+pub fn unflatten(number: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
     let (x, y) = (u64::from(x), u64::from(y));
+    if number < x {
+        return [number as u32, 0, 0];
+    }
     [number % x, number / x % y, number / (x * y)].map(|index| index as u32)
 }
 
+impl Run<'_> {
+    pub fn threads(&self) -> usize {
+        self.launch.threads.iter().product::<u32>() as usize
+    }
+
+    pub fn warps(&self) -> usize {
+        self.threads().div_ceil(LANES)
+    }
+
+    /// The fault for a mistake that a warp of a block has made at the step `pc`.
+    pub fn blame(&self, mistake: Mistake, block: u64, warp: usize, pc: usize) -> Fault {
+        let Mistake { kind, message, lane, parameter, offset, address } = mistake;
+        Fault {
+            kind,
+            message,
+            parameter,
+            offset,
+            address,
+            block: unflatten(block, self.launch.blocks),
+            thread: unflatten((warp * LANES + lane) as u64, self.launch.threads),
+            place: self.kernel.describe(pc),
+            other: None,
+            sequel: String::new(),
+        }
+    }
+}
+
 impl Kernel {
-    /// Runs the kernel on the threads of the current `rayon` pool, and returns the number of
-    /// thread-instructions that it took. After a fault the operands may be partly written.
+    /// Runs the kernel on the threads of the current `rayon` pool. After a fault the operands may be partly
+    /// written.
     ///
     /// # Safety
-    /// Each operand is readable memory until this returns, and writable if it says so. Nothing else
-    /// writes any of them meanwhile or reads the written ones, and those overlap no other operand.
-    /// Of an operand with [`blocks`](Operand::blocks), only those count.
+    /// Each operand, and each allocation that the launch gives, is readable memory until this returns, and
+    /// writable if it says so. Nothing else writes any of them meanwhile or reads the written ones, except by
+    /// atomics, and those overlap no other operand. Of an operand with [`blocks`](crate::Operand::blocks), only
+    /// those count.
     pub unsafe fn run(&self, launch: &Launch) -> Result<Outcome, Box<Fault>> {
         self.check(launch).map_err(|message| Fault {
             kind: FaultKind::Other,
@@ -75,11 +129,11 @@ impl Kernel {
             parameter: None,
             offset: None,
             address: None,
-            other: None,
-            sequel: String::new(),
             block: [0; 3],
             thread: [0; 3],
             place: "the launch".into(),
+            other: None,
+            sequel: String::new(),
         })?;
         let end = self.parameters.last().map_or(0, |slot| slot.offset + slot.bytes);
         let mut parameters = vec![0; end.div_ceil(8)];
@@ -87,40 +141,28 @@ impl Kernel {
             bytemuck::cast_slice_mut(&mut parameters)[slot.offset..][..slot.bytes]
                 .copy_from_slice(argument);
         }
-        let warp = |first: u32| {
-            let lanes: [_; LANES] = std::array::from_fn(|lane| {
-                unflatten(u64::from(first) + lane as u64, launch.threads)
-            });
-            [0, 1, 2].map(|axis| Row(lanes.map(|indices| indices[axis])))
-        };
+        let workspace = AtomicU64::new(0);
+        let grid_workspace =
+            if launch.is_cooperative { workspace.as_ptr().expose_provenance() } else { 0 };
+        let blocks = grid::Blocks::new(launch);
         let run = Run {
             kernel: self,
             launch,
-            regions: Regions::new(&self.module, launch.operands),
-            parameters,
-            thread_indices: (0..launch.threads.iter().product()).step_by(LANES).map(warp).collect(),
+            checks: LaunchChecks::new(launch, blocks.count),
             fault: OnceLock::new(),
+            regions: Regions::new(&self.module, launch, grid_workspace),
+            parameters,
+            grid_workspace,
+            vectors: Mutex::new(()),
         };
-        let (order, taken) = (Order::new(launch), AtomicU64::new(0));
-        let work = |_| {
-            let mut block = Block::new(&run);
-            while let (Some(number), None) =
-                (order.nth(taken.fetch_add(1, Relaxed)), run.fault.get())
-            {
-                if let Err(fault) = block.run(number) {
-                    let _ = run.fault.set(*fault);
-                }
-            }
-            block.finish()
-        };
-        let workers = order.count.min(rayon::current_num_threads() as u64) as usize;
-        let executed =
+        let work = |_| blocks.work(&run);
+        let workers = blocks.count.min(rayon::current_num_threads() as u64) as usize;
+        let thread_instructions =
             if workers == 1 { work(0) } else { (0..workers).into_par_iter().map(work).sum() };
-        run.fault
-            .into_inner()
-            .map_or(Ok(Outcome { thread_instructions: executed, footprint: Vec::new() }), |fault| {
-                Err(fault.into())
-            })
+        match run.fault.into_inner() {
+            Some(fault) => Err(fault.into()),
+            None => Ok(Outcome { thread_instructions, footprint: run.checks.footprint(self) }),
+        }
     }
 
     fn check(&self, launch: &Launch) -> Result<(), String> {
@@ -130,41 +172,14 @@ impl Kernel {
             let (needed, given) = (self.parameter_sizes(), given.collect::<Vec<_>>());
             return Err(format!("the kernel takes arguments of {needed:?} bytes, not {given:?}"));
         }
-        match launch.blocks {
-            [..0x8000_0000, ..0x1_0000, ..0x1_0000] => Ok(()),
-            blocks => Err(format!("a grid cannot have {blocks:?} blocks")),
-        }
-    }
-}
-
-/// The order of a launch's blocks: from `first` in steps of `stride`, which shares no factor with `count`.
-struct Order {
-    count: u64,
-    first: u64,
-    stride: u64,
-}
-
-impl Order {
-    fn new(launch: &Launch) -> Self {
-        let count = launch.blocks.iter().map(|&blocks| u64::from(blocks)).product();
-        let (Some(seed), 2..) = (launch.shuffle, count) else {
-            return Self { count, first: 0, stride: 1 };
+        let blocks @ [..0x8000_0000, ..0x1_0000, ..0x1_0000] = launch.blocks else {
+            return Err(format!("a grid cannot have {:?} blocks", launch.blocks));
         };
-        let mut dice = fastrand::Rng::with_seed(seed);
-        loop {
-            let stride = dice.u64(1..count);
-            let (mut divisor, mut rest) = (count, stride);
-            while rest != 0 {
-                (divisor, rest) = (rest, divisor % rest);
+        match blocks.iter().map(|&count| u64::from(count)).product::<u64>() {
+            count if launch.is_cooperative && count > RESIDENT_BLOCKS as u64 => {
+                Err(format!("a cooperative grid has at most {RESIDENT_BLOCKS} blocks, not {count}"))
             }
-            if divisor == 1 {
-                return Self { count, first: dice.u64(..count), stride };
-            }
+            _ => Ok(()),
         }
-    }
-
-    fn nth(&self, place: u64) -> Option<u64> {
-        let steps = u128::from(place) * u128::from(self.stride) + u128::from(self.first);
-        (place < self.count).then(|| (steps % u128::from(self.count)) as u64)
     }
 }

@@ -1,22 +1,20 @@
-//! `printf` and `assert`.
+//! The text of `printf`.
 
 use fish_printf::Arg;
 
+use super::Attempt;
 use super::memory::Memory;
-use super::{Step, mistake};
-use crate::error::FaultKind;
-use crate::lanes::{LANES, Register, Registers, lanes_of};
 use crate::limits::PRINTED_BYTES;
 
 /// One thread's view of memory.
-struct Thread<'t, 'm, 'a> {
-    memory: &'t mut Memory<'m, 'a>,
-    lane: usize,
+pub struct Thread<'t, 'm, 'a> {
+    pub memory: &'t mut Memory<'m, 'a>,
+    pub lane: usize,
 }
 
 impl Thread<'_, '_, '_> {
     /// A C string, cut at `most` bytes.
-    fn string(&mut self, address: u64, most: usize) -> Step<String> {
+    pub fn string(&mut self, address: u64, most: usize) -> Attempt<String> {
         let mut bytes = Vec::new();
         while bytes.len() < most {
             match self.memory.read(address.wrapping_add(bytes.len() as u64), 1, self.lane)? {
@@ -28,7 +26,7 @@ impl Thread<'_, '_, '_> {
     }
 
     /// Reads the next argument. Each is aligned to its size.
-    fn argument(&mut self, next: &mut u64, bytes: usize) -> Step<u64> {
+    fn argument(&mut self, next: &mut u64, bytes: usize) -> Attempt<u64> {
         let address = next.wrapping_add(next.wrapping_neg() % bytes as u64);
         *next = address.wrapping_add(bytes as u64);
         self.memory.read(address, bytes, self.lane)
@@ -36,7 +34,7 @@ impl Thread<'_, '_, '_> {
 
     /// The text that `format` makes of the arguments at `next`, and their number. As on a GPU, a
     /// conversion that makes no sense is printed as it stands.
-    fn format(&mut self, format: &str, mut next: u64) -> Step<(String, u64)> {
+    pub fn format(&mut self, format: &str, mut next: u64) -> Attempt<(String, u64)> {
         let (mut text, mut count, mut rest) = (String::new(), 0, format);
         while let (Some(start), ..PRINTED_BYTES) = (rest.find('%'), text.len()) {
             text.push_str(&rest[..start]);
@@ -102,41 +100,4 @@ impl Thread<'_, '_, '_> {
         }
         Ok((text + rest, count))
     }
-}
-
-pub fn print(
-    memory: &mut Memory,
-    registers: &mut Registers,
-    operands: &[Register],
-    mask: u32,
-) -> Step {
-    let [formats, arguments] = [1, 2].map(|place| registers.get(operands[place]));
-    let mut counts = [0; LANES];
-    for lane in lanes_of(mask) {
-        let mut thread = Thread { memory, lane };
-        let format = thread.string(formats[lane], PRINTED_BYTES)?;
-        let (text, count) = thread.format(&format, arguments[lane])?;
-        memory.context.run.launch.print.inspect(|print| print(&text));
-        counts[lane] = count;
-    }
-    registers.set(operands[0], mask, counts);
-    Ok(())
-}
-
-pub fn fail_assertion(
-    memory: &mut Memory,
-    registers: &Registers,
-    operands: &[Register],
-    mask: u32,
-) -> Step {
-    let lane = mask.trailing_zeros() as usize % LANES;
-    let [condition, file, line] = [1, 2, 3].map(|place| registers.get(operands[place])[lane]);
-    let mut thread = Thread { memory, lane };
-    let (condition, file) =
-        (thread.string(condition, PRINTED_BYTES)?, thread.string(file, PRINTED_BYTES)?);
-    mistake(
-        FaultKind::Assertion,
-        lane,
-        format!("the assertion `{condition}` of {file}:{line} failed"),
-    )
 }

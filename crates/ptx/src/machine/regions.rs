@@ -1,11 +1,11 @@
-//! The global memory that a launch may use: its operands, and its module's variables.
+//! The global memory that a launch may use: its operands, its module's variables, the heap, and the allocations
+//! that it is told of when it asks.
 
 use std::fmt;
 
-use super::{Blocks, Operand, Role};
-use crate::module::Module;
-use crate::program::Origins;
-use crate::types::Space;
+use crate::analysis::origins::Origins;
+use crate::launch::{Allocation, Blocks, Launch, Role};
+use crate::module::{Module, demangle};
 
 /// A range of addresses, and the host's memory behind it.
 #[derive(Clone, Copy)]
@@ -14,16 +14,32 @@ pub struct Region<'a> {
     pub bytes: u64,
     /// The host's address of the first byte, whose provenance has been exposed.
     pub host: usize,
+    /// The host's address of all the block's shared memory, or of all the warp's stacks. 0 for global memory.
+    pub base: usize,
+    pub area: Area,
     pub is_writable: bool,
+    /// Whether a site that has used it once may use any of it for as long as the launch runs.
+    pub lasts: bool,
     pub name: Name<'a>,
     pub blocks: Option<&'a Blocks<'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Area {
+    Global,
+    Shared,
+    Local,
+    Parameters,
 }
 
 #[derive(Clone, Copy)]
 pub enum Name<'a> {
     /// The number of its parameter.
     Operand(usize, Role),
+    /// Its symbol.
     Variable(&'a str),
+    /// Its address.
+    Allocation(usize),
     /// Memory that is named by this whole phrase.
     Other(&'a str),
 }
@@ -35,13 +51,31 @@ impl fmt::Display for Name<'_> {
                 write!(f, "item {item} of parameter {parameter}")
             }
             Self::Operand(parameter, _) => write!(f, "parameter {parameter}"),
-            Self::Variable(name) => write!(f, "the variable {name}"),
+            Self::Variable(name) => write!(f, "the variable {}", demangle(name)),
+            Self::Allocation(address) => write!(f, "the allocation at {address:#x}"),
             Self::Other(phrase) => f.write_str(phrase),
         }
     }
 }
 
-impl Region<'_> {
+impl<'a> Region<'a> {
+    pub const NONE: Self = Self { lasts: false, ..Self::global(0, 0, false, Name::Other("")) };
+
+    const fn global(host: usize, bytes: usize, is_writable: bool, name: Name<'a>) -> Self {
+        let (start, bytes) = (host as u64, bytes as u64);
+        Self {
+            start,
+            bytes,
+            host,
+            base: 0,
+            area: Area::Global,
+            is_writable,
+            lasts: true,
+            name,
+            blocks: None,
+        }
+    }
+
     #[inline(always)]
     pub fn holds(&self, address: u64, bytes: u64) -> bool {
         self.bytes >= bytes && address.wrapping_sub(self.start) <= self.bytes - bytes
@@ -63,34 +97,29 @@ pub struct Regions<'a> {
     /// The place of the region whose address each argument is, and a bit for each that is one.
     of_argument: [usize; 63],
     arguments: u64,
+    launch: &'a Launch<'a>,
 }
 
 impl<'a> Regions<'a> {
-    pub fn new(module: &'a Module, operands: &'a [Operand]) -> Self {
-        let region = |host: usize, bytes: usize, is_writable, name| Region {
-            start: host as u64,
-            bytes: bytes as u64,
-            host,
-            is_writable,
-            name,
-            blocks: None,
-        };
-        let variables = module.outline.variables.iter().zip(&module.addresses);
-        let variables =
-            variables.filter(|(_, address)| **address != 0).map(|((variable, _), &address)| {
-                region(
-                    address as usize,
-                    variable.bytes,
-                    variable.space == Space::Global,
-                    Name::Variable(&variable.name),
-                )
-            });
-        let operands = operands.iter().map(|one| Region {
-            blocks: one.blocks.as_ref(),
-            ..region(one.address, one.bytes, one.is_written, Name::Operand(one.parameter, one.role))
+    pub fn new(module: &'a Module, launch: &'a Launch, grid_workspace: usize) -> Self {
+        let variables = module.variables().map(|one| {
+            Region::global(one.address, one.bytes, !one.is_constant, Name::Variable(one.name))
         });
-        let sorted: Vec<_> = variables.chain(operands).collect();
-        let mut regions = Self { sorted, furthest: Vec::new(), of_argument: [0; 63], arguments: 0 };
+        let operands = launch.operands.iter().map(|one| Region {
+            blocks: one.blocks.as_ref(),
+            lasts: one.blocks.is_none(),
+            ..Region::global(
+                one.address,
+                one.bytes,
+                one.is_written,
+                Name::Operand(one.parameter, one.role),
+            )
+        });
+        let workspace = Region::global(grid_workspace, 8, true, Name::Other("the grid's barrier"));
+        let sorted =
+            variables.chain(operands).chain(launch.is_cooperative.then_some(workspace)).collect();
+        let mut regions =
+            Self { sorted, furthest: Vec::new(), of_argument: [0; 63], arguments: 0, launch };
         regions.sorted.sort_unstable_by_key(|region| region.start);
         let mut furthest = (0, 0);
         for (place, region) in regions.sorted.iter().enumerate() {
@@ -108,14 +137,35 @@ impl<'a> Regions<'a> {
     ///
     /// An address that was computed from the addresses of some arguments, and from no other, may not
     /// reach other arguments' arrays.
-    #[inline(always)]
-    pub fn find(&self, address: u64, bytes: u64, origins: Origins) -> Option<&Region<'a>> {
+    pub fn find(&self, address: u64, bytes: u64, origins: Origins) -> Option<Region<'a>> {
         let is_traced = origins.0 & Origins::UNKNOWN.0 == 0;
         let candidates = if is_traced { origins.0 & self.arguments } else { 0 };
-        match self.of_arguments(candidates).find(|region| region.holds(address, bytes)) {
-            None => self.search(address, bytes, candidates),
-            found => found,
+        let holds = |region: &&Region| region.holds(address, bytes);
+        let declared = self
+            .of_arguments(candidates)
+            .find(holds)
+            .or_else(|| self.search(address, bytes, candidates));
+        if candidates != 0 || declared.filter(holds).is_some() {
+            return declared.copied();
         }
+        if let Some(heap) = self.launch.heap.filter(|heap| heap.holds(address as usize)) {
+            let block =
+                heap.find(address as usize).filter(|block| address < block.end as u64 + 16)?;
+            let name = Name::Other("a block from malloc");
+            return Some(Region {
+                lasts: false,
+                ..Region::global(block.start, block.len(), true, name)
+            });
+        }
+        let Some(allocations) = self.launch.allocations else { return declared.copied() };
+        let allocation =
+            allocations(address as usize).map(|Allocation { address, host, bytes, is_written }| {
+                Region {
+                    start: address as u64,
+                    ..Region::global(host, bytes, is_written, Name::Allocation(address))
+                }
+            });
+        allocation.or(declared.filter(|region| region.distance(address) < 256).copied())
     }
 
     #[inline(always)]

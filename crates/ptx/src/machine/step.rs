@@ -1,95 +1,104 @@
-//! Runs the instructions of one path.
+//! Runs the steps of one path.
 
+use std::array::from_fn;
 use std::sync::LazyLock;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
 use super::block::Context;
 use super::memory::Memory;
-use super::warp::{Path, State, Warp};
-use super::{Step, mistake, print};
+use super::transfer::extend;
+use super::warp::{Path, State, TURN, Warp};
+use super::{Attempt, exchange, mistake, unflatten};
+use crate::checks::Event;
 use crate::error::FaultKind;
-use crate::lanes::{LANES, Word, lanes_of};
-use crate::program::{Exchange, Instruction, Op, Special};
+use crate::ir::{Exchange, Op, Special};
+use crate::kernel::Step;
+use crate::registers::{LANES, Registers, Word, first_lane, groups};
+use crate::types::window;
 
 impl Warp {
     /// Runs `path` until it parts, waits or ends, or gets as far as `meeting`, where another is ready.
     /// Its live lanes are then among the warp's paths again.
+    #[inline(always)]
     pub fn follow(
         &mut self,
+        registers: &mut Registers,
         context: &mut Context,
         mut path: Path,
         meeting: usize,
         turn: &mut u32,
-    ) -> Step {
-        let kernel = context.run.kernel;
+    ) -> Attempt {
+        let (kernel, warp) = (context.run.kernel, self.index);
         let threads = u64::from(path.mask.count_ones());
-        let stack_bytes = path.frame.stack + kernel.functions[path.frame.function].stack_bytes;
         while path.pc < meeting {
-            let instruction = &kernel.code[path.pc];
-            let (operands, mut registers) =
-                (&instruction.registers[..], self.rows.of(kernel, path.frame));
-            context.executed += threads * u64::from(instruction.counts);
-            let mask = match instruction.guard {
+            let (step, pc) = (&kernel.code[path.pc], path.pc);
+            context.executed += threads * u64::from(step.count);
+            let mask = match step.guard {
                 None => path.mask,
                 Some((predicate, true)) => path.mask & registers.mask(predicate),
                 Some((predicate, false)) => path.mask & !registers.mask(predicate),
             };
-            self.pc = path.pc;
-            path.pc += 1;
+            context.checks.before(warp, pc, registers, path.mask, mask);
+            (self.pc, path.pc) = (pc, pc + 1);
             if mask == 0 {
                 continue;
             }
-            let mut memory = Memory { context, stacks: &mut self.stacks, stack_bytes };
-            match &instruction.op {
-                Op::Compute(compute, _) => compute(&mut registers, operands, mask),
-                Op::Load(access) => memory.load(access, &mut registers, operands, mask)?,
-                Op::Store(access) => memory.store(access, &registers, operands, mask)?,
-                Op::Atomic(access, update) => {
-                    memory.update(access, update, &mut registers, operands, mask)?
+            if let (Some(routine), Op::Pure(_)) = (&step.routine, &step.op) {
+                routine(registers, &step.operands, mask);
+                continue;
+            }
+            match &step.op {
+                Op::Load(_) | Op::LoadPrefix(_) | Op::Store(_) | Op::Atomic(..) => {
+                    Memory::new(self, context, path.frame).access(step, registers, mask)?;
+                    // A loop with such an access may be polling, so its turn is short.
+                    if kernel.sites[step.site as usize].observes {
+                        *turn = turn.saturating_sub(TURN / 4).max(1);
+                    }
                 }
-                Op::Parameter { slot, is_signed, .. } => {
-                    let word = memory.parameter(*slot, *is_signed);
-                    registers.set(operands[0], mask, [word; LANES]);
-                }
-                Op::Special(special) => {
-                    registers.set(operands[0], mask, read(*special, context, self.index))
-                }
-                Op::StackAddress(offset) => {
-                    let start = crate::types::window::LOCAL + path.frame.stack as u64;
-                    registers.set(operands[0], mask, [start.wrapping_add(*offset as u64); LANES]);
-                }
-                Op::Fence => fence(Ordering::SeqCst),
-                Op::Print => print::print(&mut memory, &mut registers, operands, mask)?,
-                Op::AssertionFailed => {
-                    return print::fail_assertion(&mut memory, &registers, operands, mask);
-                }
-                Op::Exchange(Exchange::ActiveMask) => {
-                    registers.set(operands[0], mask, [mask.into(); LANES])
-                }
-                Op::Exchange(kind)
-                    if super::exchange::at_once(
-                        *kind,
-                        &mut registers,
-                        operands,
-                        mask,
-                        self.live,
-                    )? => {}
-                Op::Branch(targets) if mask == path.mask && operands.is_empty() => {
+                Op::Branch(targets) if mask == path.mask && step.operands.is_empty() => {
                     path.pc = targets[0];
-                    if path.pc <= self.pc && spend(turn) {
+                    if path.pc <= pc && spend(turn) {
                         path.state = State::Yielded;
                         break;
                     }
                 }
+                Op::Exit if mask == path.mask => {
+                    self.live &= !mask;
+                    return Ok(());
+                }
+                Op::Special(_) | Op::Parameter { .. } => read(step, registers, context, warp, mask),
+                Op::StackAddress(offset) => {
+                    let start = window::LOCAL + u64::from(path.frame.stack);
+                    registers.fill(step.operands[0], mask, start.wrapping_add(*offset as u64));
+                }
+                Op::Fence(scope) => {
+                    fence(Ordering::SeqCst);
+                    context.checks.tell(Event::Fenced { warp, lanes: mask, scope: *scope });
+                }
+                Op::Copies(copies) => {
+                    context.checks.tell(Event::Copies { warp, lanes: mask, copies: *copies })
+                }
+                Op::WaitForGrids => {}
+                Op::External(function) => {
+                    Memory::new(self, context, path.frame).call(*function, step, registers, mask)?
+                }
+                Op::Mma(_) => match &step.routine {
+                    Some(routine) if mask == u32::MAX => routine(registers, &step.operands, mask),
+                    _ => {
+                        let message = "not all 32 lanes of the warp reach this instruction of the tensor cores";
+                        return mistake(FaultKind::Barrier, first_lane(mask), message.into());
+                    }
+                },
+                Op::Exchange(Exchange::ActiveMask) => {
+                    registers.fill(step.operands[0], mask, mask.into())
+                }
+                Op::Exchange(_) if exchange::is_complete(step, registers, mask, self.live)? => {
+                    self.exchange(registers, context, &[(pc, mask)]);
+                }
                 _ => {
                     self.push(Path { mask: path.mask & !mask, ..path });
-                    return self.divert(
-                        context,
-                        instruction,
-                        Path { pc: self.pc, mask, ..path },
-                        turn,
-                    );
+                    return self.divert(registers, context, step, Path { pc, mask, ..path }, turn);
                 }
             }
         }
@@ -97,62 +106,56 @@ impl Warp {
         Ok(())
     }
 
-    /// Runs an instruction after which the lanes of `path` may not go on together.
+    /// Runs a step after which the lanes of `path` may not go on together.
+    #[inline(always)]
     fn divert(
         &mut self,
-        context: &Context,
-        instruction: &Instruction,
+        registers: &mut Registers,
+        context: &mut Context,
+        step: &Step,
         path: Path,
         turn: &mut u32,
-    ) -> Step {
-        let (kernel, operands, lane) =
-            (context.run.kernel, &instruction.registers, path.first_lane());
-        let registers = self.rows.of(kernel, path.frame);
-        match &instruction.op {
+    ) -> Attempt {
+        let (operands, lane) = (&step.operands, first_lane(path.mask));
+        let mut jump = |warp: &mut Self, pc: usize, mask: u32| {
+            let state = if pc <= path.pc && spend(turn) { State::Yielded } else { State::Ready };
+            warp.push(Path { pc, mask, state, ..path });
+        };
+        match &step.op {
+            Op::Branch(targets) if operands.is_empty() => jump(self, targets[0], path.mask),
             Op::Branch(targets) => {
-                let indices = operands.first().map_or([0; LANES], |&index| registers.get(index));
-                for (index, mask) in groups(indices, path.mask) {
+                for (index, mask) in groups(*u32::row(registers, operands[0]), path.mask) {
                     let Some(&pc) = targets.get(index as usize) else {
                         let message = format!("a branch to target {index} of {}", targets.len());
-                        return mistake(
-                            FaultKind::Other,
-                            Path { mask, ..path }.first_lane(),
-                            message,
-                        );
+                        return mistake(FaultKind::Other, first_lane(mask), message);
                     };
-                    let state =
-                        if pc <= path.pc && spend(turn) { State::Yielded } else { State::Ready };
-                    self.push(Path { pc, mask, state, ..path });
+                    jump(self, pc, mask);
                 }
             }
             Op::Call(call) => {
-                let addresses =
-                    operands.first().map_or([0; LANES], |&address| registers.get(address));
+                let addresses = operands.first().map_or([0; LANES], |&at| registers.get(at));
                 let state = if spend(turn) { State::Yielded } else { State::Ready };
                 for (address, mask) in groups(addresses, path.mask) {
-                    self.call(kernel, call, address, Path { mask, state, ..path })?;
+                    self.call(registers, context, call, address, Path { mask, state, ..path })?;
                 }
             }
-            Op::Return => self.leave(kernel, path),
+            Op::Return => self.leave(registers, context, path),
             Op::Exit => self.live &= !path.mask,
             Op::Yield => {
                 *turn = 0;
                 self.push(Path { pc: path.pc + 1, state: State::Yielded, ..path });
             }
             Op::Barrier(_) => {
-                let [number, count] =
-                    [1, 2].map(|place| u32::row(&registers, operands[place])[lane]);
+                let number = u32::row(registers, operands[1])[lane];
+                let count = u32::row(registers, operands[2])[lane];
                 if number >= 16 || count % 32 != 0 {
                     let message = format!("there is no barrier {number} for {count} threads");
                     return mistake(FaultKind::Barrier, lane, message);
                 }
-                self.push(Path {
-                    state: State::AtBarrier { number: number as usize, count },
-                    ..path
-                });
+                self.push(Path { state: State::AtBarrier { number: number as u8, count }, ..path });
             }
-            Op::Exchange(_) => self.push(Path { state: State::Exchanging, ..path }),
-            _ => return mistake(FaultKind::Assertion, lane, "a trap".into()),
+            Op::Trap(kind, message) => return mistake(*kind, lane, (*message).into()),
+            _ => self.push(Path { state: State::Exchanging, ..path }),
         }
         Ok(())
     }
@@ -165,30 +168,41 @@ fn spend(turn: &mut u32) -> bool {
     *turn == 0
 }
 
-/// Each value that the lanes of `mask` hold, with the lanes that hold it.
-pub fn groups(values: [u64; LANES], mut mask: u32) -> impl Iterator<Item = (u64, u32)> {
-    std::iter::from_fn(move || {
-        let value = values[lanes_of(mask).next()?];
-        let group = (0..LANES)
-            .fold(0, |group, lane| group | u32::from(values[lane] == value) << lane)
-            & mask;
-        mask &= !group;
-        Some((value, group))
-    })
+/// Runs one of the kernel's prologues for all the lanes of a warp.
+pub fn prepare(steps: &[Step], registers: &mut Registers, context: &Context, warp: usize) {
+    for step in steps {
+        match &step.routine {
+            Some(routine) => routine(registers, &step.operands, u32::MAX),
+            None => read(step, registers, context, warp, u32::MAX),
+        }
+    }
 }
 
-fn read(special: Special, context: &Context, warp: usize) -> [u64; LANES] {
+/// Reads a parameter or a special register.
+fn read(step: &Step, registers: &mut Registers, context: &Context, warp: usize, mask: u32) {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let launch = context.run.launch;
-    let same = match special {
-        Special::Thread(axis) => return context.run.thread_indices[warp][axis].0.map(u64::from),
-        Special::Lane => return std::array::from_fn(|lane| lane as u64),
-        Special::Block(axis) => context.index[axis].into(),
-        Special::Threads(axis) => launch.threads[axis].into(),
-        Special::Blocks(axis) => launch.blocks[axis].into(),
-        Special::Warp => warp as u64,
-        Special::DynamicSharedBytes => launch.shared_bytes as u64,
-        Special::Nanoseconds => START.elapsed().as_nanos() as u64,
+    let (run, output) = (context.run, step.operands[0]);
+    let word = match step.op {
+        Op::Parameter { slot, is_signed, .. } => {
+            let bytes =
+                &bytemuck::cast_slice::<_, u8>(&run.parameters)[slot.offset..][..slot.bytes];
+            let word = bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+            extend(word, slot.bytes, is_signed)
+        }
+        Op::Special(Special::Thread(axis)) => {
+            let index = |lane| unflatten((warp * LANES + lane) as u64, run.launch.threads)[axis];
+            return u32::write(registers, output, mask, from_fn(index));
+        }
+        Op::Special(Special::Lane) => {
+            return u32::write(registers, output, mask, from_fn(|lane| lane as u32));
+        }
+        Op::Special(Special::Block(axis)) => context.index[axis].into(),
+        Op::Special(Special::Threads(axis)) => run.launch.threads[axis].into(),
+        Op::Special(Special::Blocks(axis)) => run.launch.blocks[axis].into(),
+        Op::Special(Special::Warp) => warp as u64,
+        Op::Special(Special::DynamicSharedBytes) => run.launch.shared_bytes as u64,
+        Op::Special(Special::GridWorkspace) => run.grid_workspace as u64,
+        _ => START.elapsed().as_nanos() as u64,
     };
-    [same; LANES]
+    registers.fill(output, mask, word);
 }

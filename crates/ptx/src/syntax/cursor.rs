@@ -22,6 +22,11 @@ pub struct Position {
 }
 
 impl Position {
+    /// In bytes from the start of the text.
+    pub fn offset(self) -> usize {
+        self.offset
+    }
+
     pub fn line(self) -> u32 {
         self.breaks + 1
     }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use anabranch_ptx::{Fault, Kernel, Launch, LoadError, Module, Operand, Role};
+use anabranch_ptx::{Fault, Heap, Kernel, Launch, LoadError, Mark, Marks, Module, Operand, Role};
 
 pub const HEADING: &str = ".version 8.0\n.target sm_90\n.address_size 64\n";
 
@@ -30,6 +30,11 @@ pub struct Setup {
     pub x: Vec<u32>,
     pub y_len: usize,
     pub limit: u64,
+    /// Whether races are found, and unset values followed.
+    pub checks: bool,
+    pub is_cooperative: bool,
+    /// The words of `x` that count as never set.
+    pub unset: std::ops::Range<usize>,
 }
 
 #[derive(Debug)]
@@ -37,6 +42,9 @@ pub struct Outcome {
     pub y: Vec<u32>,
     pub printed: String,
     pub executed: u64,
+    /// For each word of `y`, the mark of its first byte that is not set, and the origin of the first computed one.
+    pub marks: Vec<Mark>,
+    pub origin: Option<String>,
 }
 
 /// What surrounds the arrays.
@@ -46,7 +54,18 @@ impl Setup {
     /// `x` counts from 0, and both arrays have a word for each thread.
     pub fn new(blocks: u32, threads: u32) -> Self {
         let (x, y_len) = ((0..blocks * threads).collect(), (blocks * threads) as usize);
-        Self { blocks, threads, shared_bytes: 0, shuffle: None, x, y_len, limit: 1 << 28 }
+        Self {
+            blocks,
+            threads,
+            shared_bytes: 0,
+            shuffle: None,
+            x,
+            y_len,
+            limit: 1 << 28,
+            checks: true,
+            is_cooperative: false,
+            unset: 0..0,
+        }
     }
 
     #[track_caller]
@@ -75,7 +94,14 @@ impl Setup {
         });
         let (printed, [x, y]) =
             (Mutex::new(String::new()), operands.map(|one| one.address.to_le_bytes()));
+        let (marks, heap) = (Marks::default(), Heap::new(1 << 16));
+        let word = |word: usize| base + 4 * word;
+        marks.mark(word(start + self.unset.start)..word(start + self.unset.end), Mark::UNSET);
         let launch = Launch {
+            finds_races: self.checks,
+            marks: self.checks.then_some(&marks),
+            heap: Some(&heap),
+            is_cooperative: self.is_cooperative,
             blocks: [self.blocks, 1, 1],
             threads: [self.threads, 1, 1],
             shared_bytes: self.shared_bytes,
@@ -89,7 +115,11 @@ impl Setup {
         // SAFETY: the operands are disjoint parts of `memory`, which nothing else uses meanwhile.
         let executed = unsafe { kernel.run(&launch) };
         assert!(memory[..middle] == before[..middle] && memory[end..] == before[end..]);
+        let mark =
+            |at| marks.first_unset(word(at)..word(at + 1), false).map_or(Mark::SET, |one| one.1);
         Ok(Outcome {
+            marks: (middle..end).map(mark).collect(),
+            origin: marks.first_unset(word(middle)..word(end), true).map(|one| marks.origin(one.1)),
             executed: executed?.thread_instructions,
             y: memory[middle..end].to_vec(),
             printed: printed.into_inner().unwrap(),

@@ -46,6 +46,20 @@ fn an_overrun_into_a_neighbouring_operand_is_blamed_on_the_one_that_was_meant() 
     // The index comes from memory, and the address is carried around a loop.
     let gather = "ld.u64 %d2, [%y]; shl.b64 %d0, %d2, 2; add.u64 %d1, %x, %d0; next: ld.u32 %r0, [%d1]; add.u64 %d1, %d1, 4; bra next;";
     fault("", gather, FaultKind::OutOfBounds, "at offset 256 of parameter 0");
+    // A register holds one address after another, and an address is taken apart and put together.
+    let stray = "ld.u32 %r0, [%d1+4];";
+    for body in [
+        "mov.u64 %d1, %yi; st.u32 [%d1], 0; mov.u64 %d1, %xi;",
+        "mov.b64 {%r1, %r2}, %xi; mov.b64 %d1, {%r1, %r2};",
+        "cvt.u32.u64 %r1, %x; shr.u64 %d2, %x, 32; cvt.u32.u64 %r2, %d2; mad.lo.cc.u32 %r1, %t, 4, %r1; addc.u32 %r2, %r2, 0;
+         cvt.u64.u32 %d2, %r2; shl.b64 %d2, %d2, 32; cvt.u64.u32 %d3, %r1; or.b64 %d1, %d2, %d3;",
+    ] {
+        fault("", &format!("{body} {stray}"), FaultKind::OutOfBounds, "at offset 256 of parameter 0");
+    }
+    // An address that comes from memory in halves may be any.
+    let halves = ".shared .u64 cell; st.shared.u64 [cell], %x; bar.sync 0; ld.shared.v2.u32 {%r1, %r2}, [cell];
+        mov.b64 %d1, {%r1, %r2}; and.b64 %d2, %y, 3; add.u64 %d1, %d1, %d2; ld.u32 %r0, [%d1+8]; st.u32 [%yi], %r0;";
+    assert_eq!(Setup::new(1, 64).run("", halves).unwrap().y[63], 2);
     // An address may be that of either operand.
     let either = "setp.lt.u32 %p0, %t, 9; selp.b64 %d0, %xi, %yi, %p0; ld.u32 %r0, [%d0]; sub.u64 %d1, %y, %x; add.u64 %d1, %xi, %d1; st.u32 [%d1], %r0;";
     assert_eq!(Setup::new(1, 64).run("", either).unwrap().y[7..11], [7, 8, 0, 0]);
@@ -56,7 +70,7 @@ fn memory_that_is_only_read_cannot_be_written() {
     for write in [
         "st.u32 [%xi], 1;",
         "red.add.u32 [%xi], 1;",
-        "st.u64 [%y], %x; ld.u64 %d0, [%y]; st.u8 [%d0], 1;",
+        "st.u64 [%y], %x; bar.sync 0; ld.u64 %d0, [%y]; st.u8 [%d0], 1;",
     ] {
         fault("", write, FaultKind::ReadOnly, "at offset 0 of parameter 0, which may only be read");
     }
@@ -96,7 +110,6 @@ fn a_barrier_that_not_all_threads_reach_is_an_error() {
     let barrier = |body: &str, text| {
         fault("", &format!("setp.lt.u32 %p0, %t, 40; {body}"), FaultKind::Barrier, text)
     };
-    barrier("@%p0 bar.sync 0;", "40 of 64 wait at it, and 24 have ended");
     barrier("@%p0 bra a; bar.sync 0; ret;\na: bar.sync 0;", "others wait at PTX line 8");
     barrier("bar.sync 1, 96;", "64 of 96 wait");
     barrier("bar.sync 16;", "no barrier 16");

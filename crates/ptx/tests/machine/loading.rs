@@ -15,18 +15,20 @@ fn refused(text: &str, reason: &str) -> LoadError {
 #[test]
 fn what_the_machine_lacks_is_refused_by_instruction_and_line() {
     for (body, named) in [
+        ("wgmma.fence.sync.aligned;", "`wgmma.fence.sync.aligned`, for Hopper's warpgroups"),
         (
-            "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r0, %r1}, {%r2, %r3}, {%r4}, {%r0, %r1};",
-            "`mma.sync.aligned.m16n8k8",
+            "tex.2d.v4.f32.f32 {%r0, %r1, %r2, %r3}, [image, {%r4, %r5}];",
+            "`tex.2d.v4.f32.f32`, for textures",
         ),
-        ("tex.2d.v4.f32.f32 {%r0, %r1, %r2, %r3}, [image, {%r4, %r5}];", "`tex.2d.v4.f32.f32`"),
-        ("barrier.cluster.arrive;", "`barrier.cluster.arrive`"),
-        ("ld.shared::cluster.u32 %r0, [%r1];", "`.shared::cluster`"),
-        ("mov.u32 %r0, %cluster_ctarank;", "%cluster_ctarank"),
-        ("call (%d0), malloc, (%d1);", "the external function malloc"),
+        ("cp.async.bulk.commit_group;", "for Hopper's tensor memory accelerator"),
+        ("barrier.cluster.arrive;", "`barrier.cluster.arrive`, for thread block clusters"),
+        ("ld.shared::cluster.u32 %r0, [%r1];", "for thread block clusters"),
+        ("mov.u32 %r0, %cluster_ctarank;", "%cluster_ctarank, for thread block clusters"),
+        ("call (%d0), cudaGetParameterBufferV2, (%d1);", "a launch from the device"),
+        ("call _Z5otherv;", "the external function other"),
     ] {
         let text = module(
-            ".global .texref image; .extern .func (.param .b64 p) malloc(.param .b64 n);",
+            ".global .texref image; .extern .func (.param .b64 p) cudaGetParameterBufferV2(.param .b64 n); .extern .func _Z5otherv();",
             body,
         );
         let error = refused(&text, named);
@@ -82,9 +84,9 @@ fn past_a_limit_a_module_is_refused() {
     body(".shared .b8 big[300000];", "the bytes of shared memory");
     body(".local .b8 big[600000];", "the bytes of a thread's stack");
     body(
-        &(0..70_000).fold(".reg .b32 v<4000000000>;".to_owned(), |code, n| {
+        &((0..70_000).fold(".reg .b32 v<4000000000>; again:".to_owned(), |code, n| {
             code + &format!("not.b32 v{n}, v{n};")
-        }),
+        }) + "bra again;"),
         "a thread's registers",
     );
     refused(&module(".global .b64 big[0x7fffffffffffffff];", ""), "the bytes of a variable");
