@@ -4,8 +4,6 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use crate::analysis::origins::Origins;
 use crate::ir::{Access, Function, Op, SharedVariable, Slot};
 use crate::limits;
@@ -49,7 +47,7 @@ pub struct Step {
     /// Does the work of a computation.
     pub routine: Option<Routine>,
     /// The outputs, then the inputs.
-    pub operands: SmallVec<[Location; 4]>,
+    pub operands: Box<[Location]>,
     pub guard: Option<(Location, bool)>,
     /// How many instructions of PTX it stands for.
     pub count: u32,
@@ -119,10 +117,10 @@ impl Kernel {
         }
     }
 
-    /// The first of a warp's own rows.
+    /// How many rows come before those of a warp, if it is the first of its gang.
     #[inline(always)]
-    pub(crate) fn base(&self, warp: usize) -> u32 {
-        (self.shared_rows + warp * self.private_rows) as u32
+    pub(crate) fn base(&self, warp: usize) -> usize {
+        self.shared_rows + warp * self.private_rows
     }
 
     pub(crate) fn describe(&self, pc: usize) -> String {

@@ -21,10 +21,12 @@ mod limits;
 mod lower;
 mod machine;
 mod marks;
+mod masks;
 mod module;
 mod registers;
 mod syntax;
 mod types;
+mod vectors;
 
 pub use error::{Fault, FaultKind, LoadError};
 pub use heap::Heap;

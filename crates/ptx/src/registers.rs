@@ -1,11 +1,15 @@
 //! The registers of a running block, and routines that work on all 32 lanes of them.
 //!
 //! A narrow register is one row with a word for each lane, and a wide one takes two rows. A block's first
-//! rows hold the values that all its warps share. The rows of each warp follow.
+//! rows hold the values that all its warps share. Those of each gang follow, where the rows that
+//! its warps have for one register lie side by side.
 
 use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
+
+use crate::masks::Masks;
+use crate::vectors::vector_functions;
 
 pub const LANES: usize = 32;
 
@@ -27,17 +31,27 @@ impl Location {
         self.0 >> 30 & 1 == 1
     }
 
-    /// Its first row among the block's, for the warp whose rows start at `base`.
     #[inline(always)]
-    pub fn row(self, base: u32) -> usize {
-        ((self.0 << 2 >> 2) + (base & (self.0 as i32 >> 31) as u32)) as usize
+    pub fn is_private(self) -> bool {
+        self.0 >> 31 == 1
+    }
+
+    /// Its first row, for a gang of so many `warps` whose rows start at `base`.
+    #[inline(always)]
+    pub fn row(self, base: usize, warps: usize) -> usize {
+        let row = (self.0 << 2 >> 2) as usize;
+        if self.is_private() { base + row * warps } else { row }
     }
 }
 
-/// The registers as one warp sees them. Each write takes a mask of the lanes that it changes.
+/// The registers as one gang sees them. Each write takes a mask of the lanes that it changes.
 pub struct Registers<'a> {
     pub rows: &'a mut [Row],
-    pub base: u32,
+    /// Where the gang's rows start, and how many warps it has.
+    pub base: usize,
+    pub warps: usize,
+    /// The warp of the gang whose registers are read and written.
+    pub warp: usize,
 }
 
 /// The lanes of a mask, from the lowest.
@@ -90,30 +104,58 @@ pub const BITS: [u32; LANES] = {
 };
 
 /// What a register holds for each lane.
-pub trait Word: Copy + Default + 'static {
-    fn row<'a>(registers: &'a Registers, at: Location) -> &'a [Self; LANES];
-    fn row_mut<'a>(registers: &'a mut Registers, at: Location) -> &'a mut [Self; LANES];
-    fn write(registers: &mut Registers, at: Location, mask: u32, words: [Self; LANES]);
+pub trait Word: Pod + Default {
+    /// How many rows a register takes.
+    const ROWS: usize = size_of::<Self>() / 4;
+
+    fn blend(row: &mut [Self; LANES], mask: u32, words: [Self; LANES]);
+
+    /// The row of a register for the gang's first warp, and how much further on it is for each next one.
+    #[inline(always)]
+    fn locate(registers: &Registers, at: Location) -> (usize, usize) {
+        (at.row(registers.base, registers.warps), usize::from(at.is_private()) * Self::ROWS)
+    }
+
+    #[inline(always)]
+    fn at(rows: &[Row], (first, stride): (usize, usize), warp: usize) -> &[Self; LANES] {
+        &bytemuck::cast_slice(
+            &rows[first + warp * stride..=first + warp * stride + (Self::ROWS - 1)],
+        )[0]
+    }
+
+    #[inline(always)]
+    fn at_mut(
+        rows: &mut [Row],
+        (first, stride): (usize, usize),
+        warp: usize,
+    ) -> &mut [Self; LANES] {
+        &mut bytemuck::cast_slice_mut(
+            &mut rows[first + warp * stride..=first + warp * stride + (Self::ROWS - 1)],
+        )[0]
+    }
+
+    #[inline(always)]
+    fn row<'a>(registers: &'a Registers, at: Location) -> &'a [Self; LANES] {
+        Self::at(registers.rows, Self::locate(registers, at), registers.warp)
+    }
+
+    #[inline(always)]
+    fn row_mut<'a>(registers: &'a mut Registers, at: Location) -> &'a mut [Self; LANES] {
+        let place = Self::locate(registers, at);
+        Self::at_mut(registers.rows, place, registers.warp)
+    }
+
+    #[inline(always)]
+    fn write(registers: &mut Registers, at: Location, mask: u32, words: [Self; LANES]) {
+        Self::blend(Self::row_mut(registers, at), mask, words)
+    }
 }
 
-macro_rules! word {
-    ($type:ty, $rows:literal) => {
+macro_rules! words {
+    ($($type:ty),*) => {$(
         impl Word for $type {
             #[inline(always)]
-            fn row<'a>(registers: &'a Registers, at: Location) -> &'a [Self; LANES] {
-                let first = at.row(registers.base);
-                &bytemuck::cast_slice(&registers.rows[first..first + $rows])[0]
-            }
-
-            #[inline(always)]
-            fn row_mut<'a>(registers: &'a mut Registers, at: Location) -> &'a mut [Self; LANES] {
-                let first = at.row(registers.base);
-                &mut bytemuck::cast_slice_mut(&mut registers.rows[first..first + $rows])[0]
-            }
-
-            #[inline(always)]
-            fn write(registers: &mut Registers, at: Location, mask: u32, words: [Self; LANES]) {
-                let row = Self::row_mut(registers, at);
+            fn blend(row: &mut [Self; LANES], mask: u32, words: [Self; LANES]) {
                 if mask == u32::MAX {
                     *row = words;
                     return;
@@ -124,10 +166,9 @@ macro_rules! word {
                 }
             }
         }
-    };
+    )*};
 }
-word!(u32, 1);
-word!(u64, 2);
+words!(u32, u64);
 
 impl Registers<'_> {
     /// The words of a register of either width.
@@ -172,10 +213,29 @@ impl Registers<'_> {
         }
     }
 
-    /// The lanes in which a predicate is true.
+    /// The lanes of all the gang's warps in which a predicate is true.
     #[inline(always)]
-    pub fn mask(&self, predicate: Location) -> u32 {
-        u32::row(self, predicate).iter().zip(BITS).fold(0, |mask, (word, bit)| mask | word & bit)
+    pub fn masks(&self, predicate: Location) -> Masks {
+        true_lanes(self.rows, u32::locate(self, predicate), self.warps)
+    }
+
+    /// Turns to each warp that has any of the `lanes`, and calls `work` with those.
+    #[inline(always)]
+    pub fn for_each(&mut self, lanes: &Masks, mut work: impl FnMut(&mut Self, u32)) {
+        for (warp, lanes) in lanes.iter() {
+            self.warp = warp;
+            work(self, lanes);
+        }
+    }
+}
+
+vector_functions! {
+    fn true_lanes(rows: &[Row], place: (usize, usize), warps: usize) -> Masks {
+        let mut masks = Masks::default();
+        for (warp, mask) in masks.0.iter_mut().enumerate().take(warps) {
+            *mask = u32::at(rows, place, warp).iter().zip(BITS).fold(0, |mask, (word, bit)| mask | word & bit);
+        }
+        masks
     }
 }
 
@@ -215,13 +275,13 @@ lanes! {
     f64: u64, f64::from_bits, f64::to_bits;
 }
 
-/// Writes the lanes of a mask in the outputs among some registers, from the inputs that follow them.
-pub type Routine = Box<dyn Fn(&mut Registers, &[Location], u32) + Send + Sync>;
+/// Writes some lanes of the outputs among some registers, from the inputs that follow them.
+pub type Routine = Box<dyn Fn(&mut Registers, &[Location], &Masks) + Send + Sync>;
 
 /// The work of a [`Routine`]. `Kind` only keeps its implementations apart.
 pub trait Work<Kind>: Send + Sync + 'static {
     /// This is inlined, so that it gets the target features of its caller.
-    fn apply(&self, registers: &mut Registers, operands: &[Location], mask: u32);
+    fn apply(&self, registers: &mut Registers, operands: &[Location], lanes: &Masks);
 }
 
 // A function of one lane's values must not panic, since it also gets what inactive lanes hold.
@@ -232,13 +292,18 @@ macro_rules! lanewise {
             F: Fn($($Input),*) -> Output + Send + Sync + 'static,
         {
             #[inline(always)]
-            fn apply(&self, registers: &mut Registers, operands: &[Location], mask: u32) {
-                $(let $row = $Input::Word::row(registers, operands[$place]);)*
-                let mut words = [Output::Word::default(); LANES];
-                for (lane, word) in words.iter_mut().enumerate() {
-                    *word = self($($Input::from_word($row[lane])),*).to_word();
+            fn apply(&self, registers: &mut Registers, operands: &[Location], lanes: &Masks) {
+                $(let $row = $Input::Word::locate(registers, operands[$place]);)*
+                let output = Output::Word::locate(registers, operands[0]);
+                let rows = &mut *registers.rows;
+                for (warp, mask) in lanes.iter() {
+                    $(let $row = $Input::Word::at(rows, $row, warp);)*
+                    let mut words = [Output::Word::default(); LANES];
+                    for (lane, word) in words.iter_mut().enumerate() {
+                        *word = self($($Input::from_word($row[lane])),*).to_word();
+                    }
+                    Word::blend(Output::Word::at_mut(rows, output, warp), mask, words);
                 }
-                Output::Word::write(registers, operands[0], mask, words);
             }
         }
     };
@@ -247,38 +312,34 @@ lanewise!(A a 1);
 lanewise!(A a 1, B b 2);
 lanewise!(A a 1, B b 2, C c 3);
 
-/// Whether code may be run that was compiled for AVX2 and FMA.
-#[cfg(target_arch = "x86_64")]
-pub fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
-}
-
 /// Compiles `work` for the widest vectors that are worth having.
 pub fn vectorised<Kind>(work: impl Work<Kind>) -> Routine {
     #[cfg(target_arch = "x86_64")]
-    if has_avx2() {
+    if crate::vectors::has_avx2() {
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2<Kind>(work: impl Work<Kind>) -> Routine {
             // A closure has the target features of the function that it is written in.
-            Box::new(move |registers, operands, mask| work.apply(registers, operands, mask))
+            Box::new(move |registers, operands, lanes| work.apply(registers, operands, lanes))
         }
         // SAFETY: the processor has both features.
         return unsafe { with_avx2(work) };
     }
-    Box::new(move |registers, operands, mask| work.apply(registers, operands, mask))
+    Box::new(move |registers, operands, lanes| work.apply(registers, operands, lanes))
 }
 
 /// Calls `function` for each active lane, with the words of its inputs and then zeros. This is for rare
 /// instructions, and for those that do the same in many types.
 pub fn lane_by_lane(function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> Routine {
     fn erased(function: Box<dyn Fn([u64; 4]) -> u64 + Send + Sync>) -> Routine {
-        Box::new(move |registers, operands, mask| {
-            for lane in lanes_of(mask) {
-                let word =
-                    |at: usize| operands.get(1 + at).map_or(0, |&at| registers.lane(at, lane));
-                let result = function(from_fn(word));
-                registers.set_lane(operands[0], lane, result);
-            }
+        Box::new(move |registers, operands, lanes| {
+            registers.for_each(lanes, |registers, lanes| {
+                for lane in lanes_of(lanes) {
+                    let word =
+                        |at: usize| operands.get(1 + at).map_or(0, |&at| registers.lane(at, lane));
+                    let result = function(from_fn(word));
+                    registers.set_lane(operands[0], lane, result);
+                }
+            })
         })
     }
     erased(Box::new(function))

@@ -24,10 +24,10 @@ impl Footprint {
         let user = (touch.site.line, touch.site.writes, touch.site.access.is_strong());
         let mut run = 0..0;
         if touch.is_run {
-            run = touch.hosts[0]..touch.hosts[0] + LANES * touch.bytes;
+            run = touch.host(0)..touch.host(0) + LANES * touch.bytes;
         }
         for host in
-            lanes_of(if touch.is_run { 0 } else { touch.lanes }).map(|lane| touch.hosts[lane])
+            lanes_of(if touch.is_run { 0 } else { touch.lanes }).map(|lane| touch.host(lane))
         {
             if !(run.start..=run.end).contains(&host) {
                 self.insert(user, std::mem::replace(&mut run, host..host));

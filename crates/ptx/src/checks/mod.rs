@@ -17,7 +17,8 @@ use crate::ir::{Copies, Scope};
 use crate::kernel::{Kernel, Site, Step};
 use crate::launch::{Launch, Touched};
 use crate::machine::{Area, Region, Run};
-use crate::registers::{BITS, LANES, Location, Registers};
+use crate::registers::{LANES, Location, Registers};
+use crate::vectors::vector_functions;
 use findings::{Findings, Reported};
 use footprint::Footprint;
 use races::{GlobalShadow, Races};
@@ -34,25 +35,35 @@ pub struct Touch<'t, 'a> {
     pub bytes: usize,
     /// The registers that the elements go to or come from.
     pub data: &'t [Location],
-    pub region: &'t Region<'a>,
-    /// The host's address of each lane's access.
-    pub hosts: &'t [usize; LANES],
+    pub region: Region<'a>,
+    /// Each lane's access is at the host's address `host` plus its offset. The lanes that take no part have the
+    /// offset of one that does.
+    pub host: usize,
+    pub offsets: [u32; LANES],
     /// Whether all 32 lanes take part, and each one's bytes follow those of the one before.
     pub is_run: bool,
 }
 
 impl Touch<'_, '_> {
-    /// The least and the greatest of the lanes' addresses.
     #[inline(always)]
-    fn extremes(&self) -> (usize, usize) {
-        // Vectors compare only signed numbers of this size.
-        let (mut least, mut greatest) = (isize::MAX, 0);
-        for (&host, bit) in self.hosts.iter().zip(BITS) {
-            let (host, is_absent) = (host as isize, self.lanes & bit == 0);
-            least = least.min(if is_absent { isize::MAX } else { host });
-            greatest = greatest.max(if is_absent { 0 } else { host });
-        }
-        (least as usize, greatest as usize)
+    pub fn host(&self, lane: usize) -> usize {
+        self.host + self.offsets[lane % LANES] as usize
+    }
+
+    /// The host's addresses from the first byte that any lane touches to the last.
+    #[inline(always)]
+    fn span(&self) -> Range<usize> {
+        let (least, greatest) = match self.is_run {
+            true => (self.offsets[0], self.offsets[LANES - 1]),
+            false => extremes(&self.offsets),
+        };
+        self.host + least as usize..self.host + greatest as usize + self.bytes
+    }
+}
+
+vector_functions! {
+    fn extremes(offsets: &[u32; LANES]) -> (u32, u32) {
+        (offsets.iter().fold(u32::MAX, |least, &x| least.min(x)), offsets.iter().fold(0, |most, &x| most.max(x)))
     }
 }
 
@@ -185,8 +196,13 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Comes before each step. The lanes of `path` are at it, and those of `lanes` pass its guard.
+    /// Whether [`before`](Self::before) must be called.
     #[inline(always)]
+    pub fn follows_steps(&self) -> bool {
+        self.unset.as_ref().is_some_and(|unset| unset.has_taints())
+    }
+
+    /// Comes before a step. The lanes of `path` are at it, and those of `lanes` pass its guard.
     pub fn before(&mut self, warp: usize, pc: usize, registers: &Registers, path: u32, lanes: u32) {
         if let Some(unset) = self.unset.as_mut().filter(|unset| unset.is_tainted(warp)) {
             unset.follow(&mut self.findings, warp, pc, registers, path, lanes);

@@ -63,7 +63,14 @@ pub fn routine(pure: Pure, is_wide: bool, takes_wide: bool) -> Option<Routine> {
 }
 
 fn compare<T: Lane + PartialOrd>(relation: Relation) -> Routine {
-    vectorised(move |x: T, y: T| relation.holds(x, y))
+    let Relation { less, equal, greater, unordered } = relation;
+    let word = |is_true: bool| u32::from(is_true).wrapping_neg();
+    // Each outcome flips the answer for numbers that are not ordered, if its own is another.
+    let [less, equal, greater] = [less, equal, greater].map(|holds| word(holds != unordered));
+    let otherwise = word(unordered);
+    vectorised(move |x: T, y: T| {
+        otherwise ^ word(x < y) & less ^ word(x == y) & equal ^ word(x > y) & greater
+    })
 }
 
 fn dot([x_is_signed, y_is_signed]: [bool; 2], first_byte: Option<u32>) -> Routine {

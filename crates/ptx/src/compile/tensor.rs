@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use crate::float::{Format, Rounding, quick};
 use crate::ir::{Fragments, Matrix, Mma};
+use crate::masks::Masks;
 use crate::registers::{LANES, Location, Registers, Routine, Word, Work, vectorised};
 use crate::types::{Type, ones};
 
@@ -37,7 +38,17 @@ struct Layout {
 
 impl Work<()> for Product {
     #[inline(always)]
-    fn apply(&self, registers: &mut Registers, operands: &[Location], _: u32) {
+    fn apply(&self, registers: &mut Registers, operands: &[Location], lanes: &Masks) {
+        for (warp, _) in lanes.iter() {
+            registers.warp = warp;
+            self.multiply(registers, operands);
+        }
+    }
+}
+
+impl Product {
+    #[inline(always)]
+    fn multiply(&self, registers: &mut Registers, operands: &[Location]) {
         let (Mma { m, n, k, .. }, [a, b, c, d]) = (self.mma, &self.layouts);
         let (outputs, mut inputs) = operands.split_at(d.fragments.registers());
         let mut left = a.gather(registers, &mut inputs);

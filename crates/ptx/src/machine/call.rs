@@ -4,13 +4,14 @@
 //! them, and gets them back when it leaves.
 
 use super::block::Context;
-use super::warp::{Frame, Path, Warp};
+use super::gang::{Frame, Gang, Path};
 use super::{Attempt, mistake};
 use crate::checks::{Event, stack_place};
 use crate::error::FaultKind;
 use crate::ir::{Call, Op, Slot};
 use crate::kernel::Kernel;
 use crate::limits::{CALL_DEPTH, REGISTERS, STACK_BYTES};
+use crate::masks::Masks;
 use crate::registers::{LANES, Location, Registers, first_lane, groups, lanes_of};
 use crate::types::window;
 
@@ -28,8 +29,8 @@ fn registers_of(kernel: &Kernel, function: usize) -> impl DoubleEndedIterator<It
     narrow.map(|row| Location::new(row, false, true)).chain(wide)
 }
 
-impl Warp {
-    /// Takes the lanes of `path`, which are at `call`, into the function. An indirect one is at `address`.
+impl Gang {
+    /// Takes the lanes of `path`, which are of one warp and at `call`, into the function. An indirect one is at `address`.
     pub fn call(
         &mut self,
         registers: &mut Registers,
@@ -38,8 +39,9 @@ impl Warp {
         address: u64,
         path: Path,
     ) -> Attempt {
-        let kernel = context.run.kernel;
-        let fail = |message| mistake(FaultKind::Other, first_lane(path.mask), message);
+        let (kernel, warp) = (context.run.kernel, registers.warp);
+        let mask = path.lanes.0[warp];
+        let fail = |message| mistake(FaultKind::Other, first_lane(mask), message);
         let indirect =
             || kernel.linked.get(&(address.wrapping_sub(window::FUNCTIONS) as usize)).copied();
         let Some(function @ 1..) = call.callee.or_else(indirect) else {
@@ -53,9 +55,9 @@ impl Warp {
             return fail("a call to a function with other parameters".into());
         }
         let (depth, stack) = (path.frame.depth + 1, path.frame.stack + caller.stack_bytes as u32);
-        self.calls.resize_with(LANES, Calls::default);
-        for lane in lanes_of(path.mask) {
-            let calls = &mut self.calls[lane];
+        self.warps[warp].calls.resize_with(LANES, Calls::default);
+        for lane in lanes_of(mask) {
+            let calls = &mut self.warps[warp].calls[lane];
             let saves = calls.made.iter().rev().any(|made| made.1 == function);
             calls.made.push((path.pc, function, saves));
             if saves {
@@ -74,10 +76,10 @@ impl Warp {
         }
         let frame = Frame { function: function as u32, depth, stack };
         let inner = Path { pc: callee.code.start, frame, ..path };
-        self.enter(context, inner);
+        self.enter(context, &inner);
         self.copy_slots(
             context,
-            path.mask,
+            (warp, mask),
             (path.frame, &call.arguments),
             (frame, &callee.parameters),
         );
@@ -85,25 +87,30 @@ impl Warp {
         Ok(())
     }
 
-    /// Takes each lane of `path` back to where it was called from.
+    /// Takes each lane that `path` has in one warp back to where it was called from.
     pub fn leave(&mut self, registers: &mut Registers, context: &mut Context, path: Path) {
         let (kernel, inner, mut callers) = (context.run.kernel, path.frame, [0; LANES]);
-        for lane in lanes_of(path.mask) {
-            let calls = &mut self.calls[lane];
+        let (warp, mask) = (registers.warp, path.lanes.0[registers.warp]);
+        for lane in lanes_of(mask) {
+            let calls = &mut self.warps[warp].calls[lane];
             let (pc, function, has_saved) = calls.made.pop().unwrap_or_default();
             callers[lane] = pc;
             for at in registers_of(kernel, function).rev().take_while(|_| has_saved) {
                 registers.set_lane(at, lane, calls.saved.pop().unwrap_or_default());
-                context.checks.tell(Event::Restored { warp: self.index, lane, register: at });
+                context.checks.tell(Event::Restored {
+                    warp: self.first + warp,
+                    lane,
+                    register: at,
+                });
             }
         }
-        for (pc, mask) in groups(callers, path.mask) {
+        for (pc, mask) in groups(callers, mask) {
             let Op::Call(call) = &kernel.code[pc].op else { continue };
             let stack = inner.stack - kernel.functions[call.caller].stack_bytes as u32;
             let frame = Frame { function: call.caller as u32, depth: inner.depth - 1, stack };
             let results = &kernel.functions[inner.function as usize].results;
-            self.copy_slots(context, mask, (inner, results), (frame, &call.results));
-            self.push(Path { pc: pc + 1, mask, frame, ..path });
+            self.copy_slots(context, (warp, mask), (inner, results), (frame, &call.results));
+            self.push(Path { pc: pc + 1, lanes: Masks::of(warp, mask), frame, ..path });
         }
     }
 
@@ -111,7 +118,7 @@ impl Warp {
     fn copy_slots(
         &mut self,
         context: &mut Context,
-        lanes: u32,
+        (warp, lanes): (usize, u32),
         from: (Frame, &[Slot]),
         to: (Frame, &[Slot]),
     ) {
@@ -120,9 +127,10 @@ impl Warp {
                 let from = from.0.stack as usize + source.offset + word;
                 let to = to.0.stack as usize + target.offset + word;
                 for lane in lanes_of(lanes) {
-                    self.stack[stack_place(to, lane) / 8] = self.stack[stack_place(from, lane) / 8];
+                    self.warps[warp].stack[stack_place(to, lane) / 8] =
+                        self.warps[warp].stack[stack_place(from, lane) / 8];
                 }
-                context.checks.tell(Event::Passed { warp: self.index, lanes, from, to });
+                context.checks.tell(Event::Passed { warp: self.first + warp, lanes, from, to });
             }
         }
     }

@@ -8,13 +8,15 @@ use std::array::from_fn;
 use smallvec::SmallVec;
 
 use super::block::Context;
-use super::warp::{Path, State, Warp};
+use super::gang::{Gang, State};
 use super::{Attempt, mistake};
 use crate::checks::Event;
 use crate::error::FaultKind;
 use crate::ir::{Exchange, Op};
 use crate::kernel::Step;
+use crate::masks::Masks;
 use crate::registers::{BITS, LANES, Registers, Word, first_lane, groups, lanes_of, mask_of};
+use crate::vectors::vector_functions;
 
 /// The places of such an instruction's operands.
 const RESULT: usize = 0;
@@ -28,11 +30,7 @@ const CLAMP: usize = 5;
 #[inline(always)]
 pub fn is_complete(step: &Step, registers: &Registers, mask: u32, live: u32) -> Attempt<bool> {
     let members = u32::row(registers, step.operands[MEMBERS]);
-    let (mut named, mut in_own) = (0, 0);
-    for lane in 0..LANES {
-        named |= if mask & BITS[lane] != 0 { members[lane] } else { 0 };
-        in_own |= members[lane] & BITS[lane];
-    }
+    let [named, in_own] = named_lanes(members, mask);
     if let Some(lane) = lanes_of(mask & !in_own).next() {
         let message = format!("lane {lane} is not in its own mask, {:#010x}", members[lane]);
         return mistake(FaultKind::Barrier, lane, message);
@@ -48,60 +46,61 @@ fn blend<T: Copy>(words: &mut [T; LANES], mask: u32, new: &[T; LANES]) {
     }
 }
 
-impl Warp {
+impl Gang {
     /// Lets the lanes go on whose members have all arrived, and says whether there were any.
     pub fn finish_exchanges(&mut self, registers: &mut Registers, context: &mut Context) -> bool {
-        let code = &context.run.kernel.code;
-        let (mut kinds, mut members, mut ready) = ([None; LANES], [0; LANES], 0);
-        for path in self.paths.iter().filter(|path| path.state == State::Exchanging) {
-            let Op::Exchange(kind) = code[path.pc].op else { continue };
-            blend(&mut members, path.mask, u32::row(registers, code[path.pc].operands[MEMBERS]));
-            blend(&mut kinds, path.mask, &[Some(kind); LANES]);
-            ready |= path.mask;
+        let is_exchanging = |state| state == State::Exchanging;
+        let paths = self.paths.iter().filter(|path| is_exchanging(path.state));
+        let (waiting, mut has_any) =
+            (paths.fold(Masks::default(), |all, path| all | path.lanes), false);
+        registers.for_each(&waiting, |registers, waiting| {
+            let (warp, mut parts) = (registers.warp, SmallVec::<[_; 4]>::new());
+            let ready = Masks::of(warp, self.ready_lanes(registers, context, waiting));
+            self.release(ready, is_exchanging, |pc, lanes| parts.push((pc, lanes.0[warp])));
+            if !parts.is_empty() {
+                exchange(self, registers, context, &parts);
+                has_any = true;
+            }
+        });
+        has_any
+    }
+
+    /// Those of a warp's `waiting` lanes whose members all wait at instructions of the same kind.
+    fn ready_lanes(&self, registers: &Registers, context: &Context, waiting: u32) -> u32 {
+        let (code, warp) = (&context.run.kernel.code, registers.warp);
+        let (mut kinds, mut members, mut ready) = ([None; LANES], [0; LANES], waiting);
+        for path in self.paths.iter().filter(|path| path.lanes.0[warp] & waiting != 0) {
+            let (Op::Exchange(kind), lanes) = (&code[path.pc].op, path.lanes.0[warp]) else {
+                continue;
+            };
+            blend(&mut members, lanes, u32::row(registers, code[path.pc].operands[MEMBERS]));
+            blend(&mut kinds, lanes, &[Some(*kind); LANES]);
         }
         let must_wait = |lane: usize, ready: u32| {
-            let members = members[lane] & self.live;
+            let members = members[lane] & self.live.0[warp];
             members & !ready != 0 || lanes_of(members).any(|other| kinds[other] != kinds[lane])
         };
         while let Some(lane) = lanes_of(ready).find(|&lane| must_wait(lane, ready)) {
             ready &= !BITS[lane];
         }
-        if ready == 0 {
-            return false;
+        ready
+    }
+}
+
+vector_functions! {
+    /// The lanes that those of `mask` name, and the lanes that name themselves.
+    fn named_lanes(members: &[u32; LANES], mask: u32) -> [u32; 2] {
+        let (mut named, mut in_own) = (0, 0);
+        for lane in 0..LANES {
+            named |= members[lane] & truth(mask & BITS[lane] != 0);
+            in_own |= members[lane] & BITS[lane];
         }
-        let mut parts = SmallVec::<[_; 4]>::new();
-        for place in 0..self.paths.len() {
-            let path = self.paths[place];
-            if let mask @ 1.. = path.mask & ready {
-                parts.push((path.pc, mask));
-                self.paths[place].mask &= !mask;
-                self.paths.push(Path { pc: path.pc + 1, mask, state: State::Ready, ..path });
-            }
-        }
-        self.paths.retain(|path| path.mask != 0);
-        self.exchange_apart(registers, context, &parts);
-        true
+        [named, in_own]
     }
 
-    #[inline(never)]
-    fn exchange_apart(
-        &self,
-        registers: &mut Registers,
-        context: &mut Context,
-        parts: &[(usize, u32)],
-    ) {
-        self.exchange(registers, context, parts);
-    }
-
-    /// Does the exchanges of lanes that are all here. Each part is a step, and the lanes that are at it.
-    #[inline(always)]
-    pub fn exchange(
-        &self,
-        registers: &mut Registers,
-        context: &mut Context,
-        parts: &[(usize, u32)],
-    ) {
-        let code = &context.run.kernel.code;
+    /// Does the exchanges of lanes that are all here, in one warp. Each part is a step, and the lanes that are at it.
+    pub fn exchange(gang: &Gang, registers: &mut Registers, context: &mut Context, parts: &[(usize, u32)]) {
+        let (code, warp) = (&context.run.kernel.code, gang.first + registers.warp);
         let present = parts.iter().fold(0, |all, part| all | part.1);
         let (mut members, mut values) = ([0; LANES], [0; LANES]);
         for &(pc, mask) in parts {
@@ -111,9 +110,9 @@ impl Warp {
         members.iter_mut().for_each(|members| *members &= present);
         for (lanes, _) in groups(members, present) {
             context.checks.tell(Event::Met {
-                warp: self.index,
+                warp,
                 lanes,
-                is_whole: lanes == self.live,
+                is_whole: lanes == gang.live.0[registers.warp],
             });
         }
         // For each lane, those on whose values its result depends.
@@ -146,7 +145,7 @@ impl Warp {
             u32::write(registers, step.operands[FLAG], mask, flags);
         }
         let absent = present & mask_of(|lane| sources[lane] == 0);
-        context.checks.exchanged(self.index, parts, &sources, absent);
+        context.checks.exchanged(warp, parts, &sources, absent);
     }
 }
 

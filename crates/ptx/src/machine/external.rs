@@ -19,6 +19,7 @@ impl Memory<'_, '_> {
         mask: u32,
     ) -> Attempt {
         let launch = self.context.run.launch;
+        self.warp = registers.warp;
         for lane in lanes_of(mask) {
             let argument = |place: usize| registers.lane(step.inputs()[place], lane);
             let mut thread = Thread { memory: self, lane };

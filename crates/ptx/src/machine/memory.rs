@@ -1,22 +1,27 @@
 //! Finds the memory behind each access, and checks that the thread may use it so.
 
 use super::block::Context;
+use super::gang::{Frame, Gang};
 use super::regions::{Area, Name, Region};
+use super::spread::{self, Window};
+use super::step::each_warp;
 use super::transfer::{Kind, Moving, read};
-use super::warp::{Frame, Warp};
 use super::{Attempt, Mistake};
 use crate::analysis::origins::Origins;
 use crate::checks::{Touch, stack_place};
 use crate::error::FaultKind;
 use crate::ir::Op;
-use crate::kernel::Step;
-use crate::registers::{BITS, LANES, Location, Registers, Word, first_lane, lanes_of, mask_of};
+use crate::kernel::{Site, Step};
+use crate::masks::Masks;
+use crate::registers::{LANES, Location, Registers, Word, first_lane, mask_of};
 use crate::types::{Space, window};
 
 /// All that the lanes of a path can address.
 pub struct Memory<'m, 'a> {
     pub context: &'m mut Context<'a>,
-    warp: &'m mut Warp,
+    gang: &'m mut Gang,
+    /// The warp of the gang whose accesses are being made.
+    pub warp: usize,
     frame: Frame,
 }
 
@@ -31,137 +36,155 @@ struct Wish {
 
 impl<'m, 'a> Memory<'m, 'a> {
     #[inline(always)]
-    pub fn new(warp: &'m mut Warp, context: &'m mut Context<'a>, frame: Frame) -> Self {
-        Self { context, warp, frame }
+    pub fn new(gang: &'m mut Gang, context: &'m mut Context<'a>, frame: Frame) -> Self {
+        Self { context, gang, warp: 0, frame }
     }
 
     /// Runs a load, a store or an atomic.
     #[inline(always)]
-    pub fn access(&mut self, step: &Step, registers: &mut Registers, mask: u32) -> Attempt {
-        let (outputs, inputs) = (step.outputs(), step.inputs());
-        let access = &self.context.run.kernel.sites[step.site as usize].access;
-        let (kept, window) = match access.space {
-            Some(Space::Shared) => (u32::MAX.into(), window::SHARED),
-            Some(Space::Local) => (u32::MAX.into(), window::LOCAL),
-            _ => (u64::MAX, 0),
+    pub fn access(&mut self, step: &Step, registers: &mut Registers, lanes: &Masks) -> Attempt {
+        let (outputs, inputs, mut lanes) = (step.outputs(), step.inputs(), *lanes);
+        let (kind, data) = match step.op {
+            Op::Store(_) => (Kind::Store, &inputs[1..]),
+            Op::Atomic(_, update) => (Kind::Update(update, [inputs[1], inputs[2]]), outputs),
+            _ => (Kind::Load, outputs),
         };
-        let mut addresses = registers.get(inputs[0]);
-        addresses
-            .iter_mut()
-            .for_each(|at| *at = at.wrapping_add_signed(access.offset) & kept | window);
-        let (kind, data, mask) = match step.op {
-            Op::Load(_) => (Kind::Load, outputs, mask),
-            Op::Store(_) => (Kind::Store, &inputs[1..], mask),
-            Op::Atomic(_, update) => (Kind::Update(update, [inputs[1], inputs[2]]), outputs, mask),
-            _ => (Kind::Load, outputs, self.load_prefixes(step, registers, &addresses, mask)?),
-        };
-        self.transfer(step, registers, kind, data, &addresses, mask)
+        if let Op::LoadPrefix(_) = step.op {
+            each_warp(registers, &lanes.clone(), |registers, mask| {
+                self.load_prefixes(step, registers, mask)
+                    .map(|whole| lanes.0[registers.warp] = whole)
+            })?;
+        }
+        self.transfer(step, registers, kind, data, 0, &lanes)
     }
 
     /// Does an [`Op::LoadPrefix`] for the lanes that read less than the whole, and gives the others.
     #[inline(never)]
-    fn load_prefixes(
-        &mut self,
-        step: &Step,
-        registers: &mut Registers,
-        addresses: &[u64; LANES],
-        mask: u32,
-    ) -> Attempt<u32> {
+    fn load_prefixes(&mut self, step: &Step, registers: &mut Registers, mask: u32) -> Attempt<u32> {
         let (outputs, counts) = (step.outputs(), *u32::row(registers, step.inputs()[1]));
         let reading = |byte: usize| mask & mask_of(|lane| counts[lane] as usize > byte);
         let short = mask & !reading(4 * outputs.len() - 1);
-        outputs
-            .iter()
-            .take_while(|_| short != 0)
-            .for_each(|&output| registers.fill(output, short, 0));
+        if short != 0 {
+            outputs.iter().for_each(|&output| registers.fill(output, short, 0));
+        }
         for byte in (0..).take_while(|&byte| short & reading(byte) != 0) {
-            let (kind, addresses) = (
-                Kind::Byte(outputs[byte / 4], byte % 4),
-                addresses.map(|at| at.wrapping_add(byte as u64)),
-            );
-            self.transfer(step, registers, kind, &[], &addresses, short & reading(byte))?;
+            let kind = Kind::Byte(outputs[byte / 4], byte % 4);
+            self.transfer(
+                step,
+                registers,
+                kind,
+                &[],
+                byte as u64,
+                &Masks::of(registers.warp, short & reading(byte)),
+            )
+            .map_err(|mut mistake| {
+                mistake.lane %= LANES;
+                mistake
+            })?;
         }
         Ok(mask & !short)
     }
 
-    /// Checks and makes the accesses of the lanes, one region at a time. Most often all use the region that
-    /// this step used the last time.
-    #[inline(always)]
+    /// Checks and makes the accesses of the lanes. Each starts `skipped` bytes after its address.
+    #[inline(never)]
     fn transfer(
         &mut self,
         step: &Step,
         registers: &mut Registers,
         kind: Kind,
         data: &[Location],
-        addresses: &[u64; LANES],
-        mut left: u32,
+        skipped: u64,
+        lanes: &Masks,
     ) -> Attempt {
-        let (run, number) = (self.context.run, step.site as usize);
+        let (run, number, addresses) = (self.context.run, step.site as usize, step.inputs()[0]);
         let site = &run.kernel.sites[number];
-        let bytes = if data.is_empty() { 1 } else { (data.len() * site.access.bytes) as u64 };
-        while left != 0 {
-            let (first, known) = (first_lane(left), &self.context.regions[number]);
-            let address = addresses[first];
-            if !(known.lasts && known.holds(address, bytes)) || address & (bytes - 1) != 0 {
-                let wish = Wish {
-                    space: site.access.space,
-                    origins: site.origins,
-                    bytes,
-                    writes: site.writes,
-                };
-                self.context.regions[number] = self.find(wish, address, first)?;
-            }
-            let region = &self.context.regions[number];
-            let (mut hosts, mut strays, mut scattered) = ([0; LANES], 0, 0);
-            let (room, mut expected) = (region.bytes - bytes, addresses[0]);
-            for lane in 0..LANES {
-                // Regions are shorter than 2^63, so one of the two is negative just if the access is outside.
-                let offset = addresses[lane].wrapping_sub(region.start);
-                let misplaced = offset
-                    | room.wrapping_sub(offset)
-                    | (addresses[lane] & (bytes - 1)).wrapping_neg();
-                strays |= (misplaced as i64 >> 63) as u64 & u64::from(BITS[lane]);
-                scattered |= addresses[lane] ^ expected;
-                expected = expected.wrapping_add(bytes);
-                hosts[lane] = region.host.wrapping_add(offset as usize);
-            }
-            let mut lanes = left & !(strays as u32);
-            if let Some(blocks) = region.blocks {
-                let refused = |&lane: &usize| {
-                    blocks
-                        .first_refused(addresses[lane] - region.start, bytes, site.writes)
-                        .is_some()
-                };
-                lanes_of(lanes).filter(refused).for_each(|lane| lanes &= !BITS[lane]);
-            }
-            if region.area == Area::Local {
-                for lane in lanes_of(lanes) {
-                    hosts[lane] = region.host + stack_place(hosts[lane] - region.host, lane);
+        let bytes = (data.len() * site.access.bytes).max(1);
+        let _whole = (site.access.is_strong() && data.len() > 1).then(|| run.vectors.lock());
+        let (region, start) = match &self.context.windows[number] {
+            _ if data.is_empty() => (Region::NONE, 0),
+            window => (window.region, window.start),
+        };
+        let (pc, host) = (self.gang.pc, region.host + start as usize);
+        let mut touch = Touch {
+            site,
+            step,
+            pc,
+            warp: 0,
+            lanes: 0,
+            bytes,
+            data,
+            region,
+            host,
+            offsets: [0; LANES],
+            is_run: false,
+        };
+        each_warp(registers, lanes, |registers, mut left| {
+            touch.warp = self.gang.first + registers.warp;
+            while left != 0 {
+                // Most often all lanes are in the window that this step used the last time.
+                let window = &self.context.windows[number];
+                let known = touch
+                    .region
+                    .lasts
+                    .then(|| window.measure(&mut touch.offsets, registers, addresses, left));
+                match known.flatten() {
+                    Some(is_run) => (touch.lanes, touch.is_run) = (left, is_run),
+                    None => self.move_window(&mut touch, registers, skipped, left)?,
                 }
+                // SAFETY: each offset is that of an aligned access within the region, which allows it.
+                let mut moving = unsafe { Moving::new(&kind, &touch, registers) };
+                self.context.checks.access(&touch, &mut moving);
+                left &= !touch.lanes;
             }
-            let is_run = lanes == u32::MAX && scattered == 0 && region.area != Area::Local;
-            let touch = Touch {
-                site,
-                step,
-                pc: self.warp.pc,
-                warp: self.warp.index,
-                lanes,
-                bytes: bytes as usize,
-                data,
-                region,
-                hosts: &hosts,
-                is_run,
-            };
-            if region.area == Area::Global {
-                self.context.has_polled |= site.observes;
-                self.context.has_stored |= site.writes && !site.observes;
-            }
-            let _whole = (site.access.is_strong() && data.len() > 1).then(|| run.vectors.lock());
-            // SAFETY: each of these lanes has an aligned address within the region, which allows the access.
-            let mut moving = unsafe { Moving::new(kind, &touch, registers) };
-            self.context.checks.access(&touch, &mut moving);
-            left &= !lanes;
+            Ok(())
+        })?;
+        if touch.region.area == Area::Global {
+            self.context.has_polled |= site.observes;
+            self.context.has_stored |= site.writes && !site.observes;
         }
+        Ok(())
+    }
+
+    /// Makes `touch` that of the first of some lanes, and of all the others that are in the window around it.
+    #[inline(never)]
+    fn move_window(
+        &mut self,
+        touch: &mut Touch<'_, 'a>,
+        registers: &Registers,
+        skipped: u64,
+        lanes: u32,
+    ) -> Attempt {
+        let (&Site { access, origins, writes, .. }, addresses) =
+            (touch.site, touch.step.inputs()[0]);
+        let (first, bytes) = (first_lane(lanes), touch.bytes as u64);
+        let given = registers.lane(addresses, first);
+        let address = given.wrapping_add_signed(access.offset).wrapping_add(skipped);
+        let address = match access.space {
+            Some(Space::Shared) => window::SHARED | address << 32 >> 32,
+            Some(Space::Local) => window::LOCAL | address << 32 >> 32,
+            _ => address,
+        };
+        self.warp = registers.warp;
+        let mut region =
+            self.find(Wish { space: access.space, origins, bytes, writes }, address, first)?;
+        // The single bytes of a prefix need other windows than the step's whole accesses do.
+        region.lasts &= !touch.data.is_empty();
+        let window = Window::around(region, address - region.start, bytes, given);
+        let is_run = window
+            .measure(&mut touch.offsets, registers, addresses, lanes)
+            .filter(|_| region.blocks.is_none());
+        touch.lanes = if is_run.is_some() {
+            lanes
+        } else {
+            window.allowed(&mut touch.offsets, lanes, writes)
+        };
+        (touch.region, touch.host, touch.is_run) =
+            (region, region.host + window.start as usize, is_run == Some(true));
+        if region.area == Area::Local {
+            spread::interleave(&mut touch.offsets, window.start as u32, touch.lanes);
+            (touch.host, touch.is_run) = (region.host, false);
+        }
+        self.context.windows[touch.step.site as usize] = window;
         Ok(())
     }
 
@@ -173,7 +196,7 @@ impl<'m, 'a> Memory<'m, 'a> {
         let offset = (address - region.start) as usize;
         let host = region.host
             + if region.area == Area::Local { stack_place(offset, lane) } else { offset };
-        self.context.checks.printed(self.warp.index, lane, self.warp.pc, &region, host);
+        self.context.checks.printed(self.gang.first + self.warp, lane, self.gang.pc, &region, host);
         // SAFETY: the region holds these bytes, which are aligned.
         Ok(unsafe { read(host, bytes) })
     }
@@ -260,7 +283,7 @@ impl<'m, 'a> Memory<'m, 'a> {
             (None | Some(Space::Local), window::LOCAL) => {
                 let bytes = self.frame.stack as usize
                     + run.kernel.functions[self.frame.function as usize].stack_bytes;
-                let base = self.warp.stack.as_mut_ptr().expose_provenance();
+                let base = self.gang.warps[self.warp].stack.as_mut_ptr().expose_provenance();
                 Some(region(Area::Local, window::LOCAL, base, bytes, "the thread's stack"))
             }
             (None, window::PARAMETERS) => {

@@ -1,19 +1,20 @@
 //! Runs a kernel.
 //!
-//! Each thread of the pool takes one block after another. A block's warps take turns, and a warp runs
-//! the lanes that are at the same instruction together.
+//! Each thread of the pool takes one block after another. A block's warps are in gangs, which take turns, and a
+//! gang runs the lanes that are at the same instruction together.
 
 mod block;
 mod call;
 mod exchange;
 mod external;
+mod gang;
 mod grid;
 mod memory;
 mod print;
 mod regions;
+mod spread;
 mod step;
 mod transfer;
-mod warp;
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -35,6 +36,7 @@ pub use regions::{Area, Name, Region};
 pub struct Mistake {
     pub kind: FaultKind,
     pub message: String,
+    /// It is counted from the first lane of the warp that [`Run::blame`] is given.
     pub lane: usize,
     pub parameter: Option<usize>,
     pub offset: Option<i64>,

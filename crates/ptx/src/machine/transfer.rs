@@ -1,11 +1,13 @@
 //! Moves data between registers and memory.
 //!
-//! This file has all the machine's accesses through raw addresses. They are relaxed atomics, since
-//! blocks on other threads may use the same words, so a kernel's race is no undefined behaviour here.
+//! This file has all the machine's accesses through raw addresses. Those to global memory that may be
+//! written are relaxed atomics, since blocks on other threads may use the same words.
 
-use std::ptr::with_exposed_provenance_mut;
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
+
+use bytemuck::Pod;
 
 use super::Area;
 use crate::checks::{Touch, Transfer};
@@ -13,6 +15,7 @@ use crate::float::{Format, Rounding};
 use crate::ir::Update;
 use crate::registers::{LANES, Location, Registers, Word, lanes_of};
 use crate::types::{Type, ones};
+use crate::vectors::vector_functions;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -26,7 +29,7 @@ pub enum Kind {
 
 /// The accesses of some lanes, which have been checked but not yet made.
 pub struct Moving<'m, 'r> {
-    kind: Kind,
+    kind: &'m Kind,
     touch: &'m Touch<'m, 'm>,
     registers: &'m mut Registers<'r>,
 }
@@ -64,60 +67,89 @@ pub unsafe fn read(host: usize, bytes: usize) -> u64 {
 
 impl<'m, 'r> Moving<'m, 'r> {
     /// # Safety
-    /// Each lane of `touch` has an aligned address, at which its bytes can be read, and written if `kind` does.
+    /// Each offset of `touch` gives an aligned address, at which its bytes can be read, and written if `kind` does.
     #[inline(always)]
     pub unsafe fn new(
-        kind: Kind,
+        kind: &'m Kind,
         touch: &'m Touch<'m, 'm>,
         registers: &'m mut Registers<'r>,
     ) -> Self {
         Self { kind, touch, registers }
     }
 
-    /// Calls `visit` with each of the lanes, and the address of one of its elements.
+    /// Whether other threads of the host may use the memory meanwhile.
     #[inline(always)]
-    fn for_each(touch: &Touch, lanes: u32, element: usize, mut visit: impl FnMut(usize, usize)) {
-        let (hosts, offset) = (touch.hosts, element * touch.site.access.bytes);
-        match lanes & touch.lanes {
-            u32::MAX => (0..LANES).for_each(|lane| visit(lane, hosts[lane] + offset)),
-            lanes => lanes_of(lanes).for_each(|lane| visit(lane, hosts[lane] + offset)),
-        }
+    fn is_contended(&self) -> bool {
+        self.touch.region.is_writable && self.touch.region.area == Area::Global
     }
 
+    /// Loads the element of each lane that starts so many bytes into its access. It is a `T`, which `widen`
+    /// turns into a word of the output.
     #[inline(always)]
-    fn load(&mut self, lanes: u32) {
-        let (touch, access) = (self.touch, &self.touch.site.access);
-        for (element, &output) in touch.data.iter().enumerate() {
-            macro_rules! into {
-                ($Word:ty) => {{
-                    let row = <$Word>::row_mut(self.registers, output);
-                    // SAFETY: the promise of `new`.
-                    unsafe {
-                        sized!(access.bytes, at => {
-                            Self::for_each(touch, lanes, element, |lane, host| row[lane] = at(host).load(Relaxed) as _)
-                        })
-                    }
-                    if access.is_signed && access.bytes < size_of::<$Word>() {
-                        let extend = |lane: usize| row[lane] = extend(row[lane] as _, access.bytes, true) as _;
-                        lanes_of(lanes & touch.lanes).for_each(extend);
-                    }
-                }};
+    fn gather<T: Pod + Default + TryFrom<u64>, W: Word>(
+        &mut self,
+        output: Location,
+        skipped: usize,
+        widen: impl Fn(T) -> W,
+    ) {
+        let (touch, mut words) = (self.touch, [W::default(); LANES]);
+        let (first, is_whole) = (touch.host(0), touch.is_run && touch.bytes == size_of::<T>());
+        macro_rules! each {
+            ($lane:ident => $value:expr) => {{
+                for ($lane, word) in words.iter_mut().enumerate() {
+                    *word = widen($value);
+                }
+                W::write(self.registers, output, touch.lanes, words)
+            }};
+        }
+        // SAFETY: the promise of `new`. A whole run is just the elements of the 32 lanes, and nothing else
+        // writes memory that is not contended.
+        unsafe {
+            let plain = |host: usize| with_exposed_provenance::<T>(host);
+            let atomic = |host: usize| read(host, size_of::<T>()).try_into().unwrap_or_default();
+            match (self.is_contended(), is_whole) {
+                (false, true) => each!(lane => plain(first).add(lane).read()),
+                (false, false) => {
+                    each!(lane => plain(touch.host + skipped).byte_add(touch.offsets[lane] as usize).read())
+                }
+                (true, true) => each!(lane => atomic(first + lane * size_of::<T>())),
+                (true, false) => each!(lane => atomic(touch.host(lane) + skipped)),
             }
-            if output.is_wide() { into!(u64) } else { into!(u32) }
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
+    fn load_each(&mut self, output: Location, skipped: usize, lanes: u32) {
+        let access = &self.touch.site.access;
+        for lane in lanes_of(lanes) {
+            // SAFETY: the promise of `new`.
+            let word = unsafe { read(self.touch.host(lane) + skipped, access.bytes) };
+            self.registers.set_lane(output, lane, extend(word, access.bytes, access.is_signed));
+        }
+    }
+
+    #[inline(never)]
     fn store(&self, lanes: u32) {
-        let touch = self.touch;
+        let (touch, bytes) = (self.touch, self.touch.site.access.bytes);
+        let (first, is_whole) =
+            (touch.host(0), lanes == u32::MAX && touch.is_run && touch.bytes == bytes);
         for (element, &input) in touch.data.iter().enumerate() {
             macro_rules! from {
                 ($Word:ty) => {{
                     let row = <$Word>::row(self.registers, input);
-                    // SAFETY: the promise of `new`.
+                    // SAFETY: as in `gather`.
                     unsafe {
-                        sized!(touch.site.access.bytes, at => {
-                            Self::for_each(touch, lanes, element, |lane, host| at(host).store(row[lane] as _, Relaxed))
+                        if is_whole && bytes == size_of::<$Word>() && !self.is_contended() {
+                            return with_exposed_provenance_mut::<[$Word; LANES]>(first).write(*row);
+                        }
+                        sized!(bytes, at => if is_whole {
+                            for (lane, &word) in row.iter().enumerate() {
+                                at(first + lane * size_of_val(at(first))).store(word as _, Relaxed);
+                            }
+                        } else {
+                            for lane in lanes_of(lanes) {
+                                at(touch.host(lane) + element * bytes).store(row[lane] as _, Relaxed);
+                            }
                         })
                     }
                 }};
@@ -129,14 +161,14 @@ impl<'m, 'r> Moving<'m, 'r> {
     #[inline(never)]
     fn update(&mut self, update: Update, inputs: [Location; 2], lanes: u32) {
         let (touch, is_global) = (self.touch, self.touch.region.area != Area::Shared);
-        for lane in lanes_of(lanes & touch.lanes) {
+        for lane in lanes_of(lanes) {
             let [x, y] =
                 inputs.map(|at| self.registers.lane(at, lane) & ones(8 * touch.bytes as u64));
             // SAFETY: the promise of `new`.
             let old = unsafe {
                 sized!(touch.bytes, at => {
                     let new = |old| Some(updated(update, is_global, old as _, x, y) as _);
-                    at(touch.hosts[lane]).fetch_update(SeqCst, SeqCst, new).unwrap_or_else(|old| old) as _
+                    at(touch.host(lane)).fetch_update(SeqCst, SeqCst, new).unwrap_or_else(|old| old) as _
                 })
             };
             self.registers.set_lane(touch.data[0], lane, old);
@@ -144,22 +176,49 @@ impl<'m, 'r> Moving<'m, 'r> {
     }
 }
 
+vector_functions! {
+    /// Makes the loads of all the touch's lanes.
+    fn load(moving: &mut Moving) {
+        let (touch, access) = (moving.touch, &moving.touch.site.access);
+        for (element, &output) in touch.data.iter().enumerate() {
+            let (skipped, is_signed) = (element * access.bytes, access.is_signed);
+            match (access.bytes, output.is_wide()) {
+                (4, false) => moving.gather(output, skipped, |x: u32| x),
+                (8, _) => moving.gather(output, skipped, |x: u64| x),
+                (2, false) if !is_signed => moving.gather(output, skipped, |x: u16| u32::from(x)),
+                (1, false) if !is_signed => moving.gather(output, skipped, |x: u8| u32::from(x)),
+                _ => moving.load_each(output, skipped, touch.lanes),
+            }
+        }
+    }
+}
+
 impl Transfer for Moving<'_, '_> {
     #[inline(always)]
     fn run(&mut self, lanes: u32) {
+        let lanes = lanes & self.touch.lanes;
+        if lanes == 0 {
+            return;
+        }
         // A fence beside each strong access makes the host order at least what the kernel's does.
         let is_strong = self.touch.site.access.is_strong();
         if is_strong {
             fence(Release);
         }
-        match self.kind {
-            Kind::Load => self.load(lanes),
+        match *self.kind {
+            // A gather reads for all lanes, which is wasted on a few.
+            Kind::Load if lanes == self.touch.lanes => load(self),
+            Kind::Load => {
+                for (&output, element) in self.touch.data.iter().zip(0..) {
+                    self.load_each(output, element * self.touch.site.access.bytes, lanes);
+                }
+            }
             Kind::Store => self.store(lanes),
             Kind::Update(update, inputs) => self.update(update, inputs, lanes),
             Kind::Byte(output, byte) => {
-                for lane in lanes_of(lanes & self.touch.lanes) {
+                for lane in lanes_of(lanes) {
                     // SAFETY: the promise of `new`.
-                    let value = unsafe { read(self.touch.hosts[lane], 1) } as u32;
+                    let value = unsafe { read(self.touch.host(lane), 1) } as u32;
                     u32::row_mut(self.registers, output)[lane] |= value << (8 * byte);
                 }
             }
@@ -171,7 +230,7 @@ impl Transfer for Moving<'_, '_> {
 
     fn changes(&self, lane: usize) -> u32 {
         let (touch, bytes) = (self.touch, self.touch.site.access.bytes);
-        let inputs = match &self.kind {
+        let inputs = match self.kind {
             _ if touch.lanes >> lane & 1 == 0 => return 0,
             Kind::Store => touch.data,
             Kind::Update(Update::Exchange, inputs) => &inputs[..1],
@@ -179,7 +238,7 @@ impl Transfer for Moving<'_, '_> {
         };
         inputs.iter().enumerate().fold(0, |changes, (element, &input)| {
             // SAFETY: the promise of `new`, for this lane of the touch.
-            let old = unsafe { read(touch.hosts[lane] + element * bytes, bytes) };
+            let old = unsafe { read(touch.host(lane) + element * bytes, bytes) };
             let difference = (old ^ self.registers.lane(input, lane)).to_le_bytes();
             let changed =
                 (0..bytes).fold(0, |all, byte| all | u32::from(difference[byte] != 0) << byte);

@@ -133,10 +133,10 @@ impl<'a> Races<'a> {
         }
         let mut left = touch.lanes;
         while left != 0 {
-            let page = touch.hosts[first_lane(left)] / PAGE;
-            let lanes = match touch.is_run && touch.hosts[LANES - 1] / PAGE == page {
+            let page = touch.host(first_lane(left)) / PAGE;
+            let lanes = match touch.is_run && touch.host(LANES - 1) / PAGE == page {
                 true => left,
-                false => left & mask_of(|lane| touch.hosts[lane] / PAGE == page),
+                false => left & mask_of(|lane| touch.host(lane) / PAGE == page),
             };
             check(&mut self.global.lock(page * PAGE), page * PAGE, lanes);
             left &= !lanes;
@@ -151,7 +151,7 @@ impl<'a> Races<'a> {
         first: Record,
     ) {
         let bytes = |lane: usize| {
-            let start = touch.hosts[lane] - touch.region.base;
+            let start = touch.host(lane) - touch.region.base;
             start..start + touch.bytes
         };
         for lane in lanes_of(touch.lanes) {
@@ -170,19 +170,19 @@ impl<'a> Races<'a> {
 
 impl Pass<'_, '_> {
     fn check(mut self, mut left: u32) {
-        let Touch { site, hosts, bytes, is_run, .. } = *self.touch;
+        let touch @ &Touch { site, bytes, is_run, .. } = self.touch;
         let is_weak = !site.access.is_strong();
         // How many lanes fill a line, if their records can serve it as a whole.
         let fill = LINE / bytes.max(4);
         let may_run = is_weak && bytes >= 4 && !self.order.has_clock(self.touch.warp);
         while left != 0 {
             let lane = first_lane(left);
-            let (host, run) = (hosts[lane], (ones(fill as u64) << lane) as u32);
+            let (host, run) = (touch.host(lane), (ones(fill as u64) << lane) as u32);
             let is_line = may_run
                 && (host - self.start).is_multiple_of(LINE)
                 && lane + fill <= LANES
                 && left & run == run
-                && (is_run || (1..fill).all(|next| hosts[lane + next] == host + next * bytes));
+                && (is_run || (1..fill).all(|next| touch.host(lane + next) == host + next * bytes));
             if is_line && self.check_line(lane, run) {
                 left &= !run;
                 continue;
@@ -194,11 +194,11 @@ impl Pass<'_, '_> {
             } else if !site.writes
                 && self.kept == KEPT[0]
                 && lane > 0
-                && hosts[lane - 1] == host
+                && touch.host(lane - 1) == host
                 && self.touch.lanes >> (lane - 1) & 1 == 1
             {
                 // Two lanes have read these bytes, and the records would keep no more.
-                let same = (lane + 1..LANES).take_while(|&next| hosts[next] == host).count();
+                let same = (lane + 1..LANES).take_while(|&next| touch.host(next) == host).count();
                 let skipped = left & (ones(same as u64) << lane << 1) as u32;
                 (left, self.due) = (left & !skipped, self.due | skipped);
             }
@@ -210,8 +210,7 @@ impl Pass<'_, '_> {
     #[inline(always)]
     fn check_line(&mut self, lane: usize, lanes: u32) -> bool {
         let (touch, new) = (self.touch, self.record.of_thread(lane).with_bytes(15));
-        let Some(records) =
-            self.shadow.run(touch.hosts[lane] - self.start, (touch.bytes / 4) as u8)
+        let Some(records) = self.shadow.run(touch.host(lane) - self.start, (touch.bytes / 4) as u8)
         else {
             return false;
         };
@@ -243,7 +242,7 @@ impl Pass<'_, '_> {
 
     #[inline(always)]
     fn check_words(&mut self, lane: usize) {
-        let (touch, at) = (self.touch, self.touch.hosts[lane] - self.start);
+        let (touch, at) = (self.touch, self.touch.host(lane) - self.start);
         let bytes = (ones(touch.bytes.min(4) as u64) << (at % 4)) as u8;
         let new = self.record.of_thread(lane).with_bytes(bytes);
         let judge = Judge { order: self.order, kept: self.kept, observes: touch.site.observes };
@@ -268,7 +267,7 @@ impl Pass<'_, '_> {
     /// Passes clocks between a lane and the word of its strong access.
     fn synchronise(&mut self, lane: usize) {
         let (site, thread) = (self.touch.site, self.touch.warp * LANES + lane);
-        let (word, access) = ((self.touch.hosts[lane] - self.start) / 4, &site.access);
+        let (word, access) = ((self.touch.host(lane) - self.start) / 4, &site.access);
         let (released, keys) =
             (&mut self.shadow.released, [(word, Some(self.order.block)), (word, None)]);
         let acquires = access.ordering.acquires() || (site.writes && site.observes);

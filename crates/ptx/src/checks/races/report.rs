@@ -35,8 +35,8 @@ impl Race {
             touch.pc,
             old.line().map_or(u64::MAX, |line| line as u64),
             |findings| {
-                let (kernel, region) = (findings.run.kernel, touch.region);
-                let (offset, bytes) = (touch.hosts[lane] - region.host, touch.bytes);
+                let (kernel, region) = (findings.run.kernel, &touch.region);
+                let (offset, bytes) = (touch.host(lane) - region.host, touch.bytes);
                 let plural = if bytes == 1 { "" } else { "s" };
                 let message = format!(
                     "{} of {bytes} byte{plural} at offset {offset} of {}",

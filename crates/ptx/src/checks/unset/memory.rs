@@ -82,22 +82,19 @@ impl<'a> Memory<'a> {
 }
 
 impl<'a> Unset<'a> {
-    #[inline(always)]
+    #[inline(never)]
     pub fn access(&mut self, findings: &Findings, touch: &Touch<'_, 'a>) {
-        let &Touch { warp, lanes, bytes, hosts, region, site, .. } = touch;
+        let &Touch { warp, lanes, bytes, ref region, site, .. } = touch;
         let (area, mut unset) = (region.area, 0);
-        // The bytes from the first that any lane touches to the last. Most often all of those are set.
-        let (first, last) = match touch.is_run {
-            true => (hosts[0], hosts[LANES - 1]),
-            false => touch.extremes(),
-        };
-        let span = first - region.base..last + bytes - region.base;
+        // Most often all the bytes between the lanes' are set.
+        let span = touch.span();
+        let span = span.start - region.base..span.end - region.base;
         let is_short = span.len() <= 1024 && span.start / PAGE == (span.end - 1) / PAGE;
         if is_short && touch.is_run && !site.reads {
             self.memory.mark(area, warp, span, Mark::SET);
         } else if !(is_short && self.memory.is_set(area, warp, span)) {
             for lane in lanes_of(lanes) {
-                let own = hosts[lane] - region.base..hosts[lane] - region.base + bytes;
+                let own = touch.host(lane) - region.base..touch.host(lane) - region.base + bytes;
                 match site.reads {
                     true => unset |= u32::from(!self.memory.is_set(area, warp, own)) << lane,
                     false => self.memory.mark(area, warp, own, Mark::SET),
@@ -144,7 +141,7 @@ impl<'a> Unset<'a> {
                         (Update::Exchange | Update::And | Update::Or, _) | (_, None) => x,
                         (_, Some(taint)) => Taint { bits: !0, is_computed: true, ..taint },
                     };
-                    let at = touch.hosts[lane] - touch.region.base;
+                    let at = touch.host(lane) - touch.region.base;
                     self.memory.mark(touch.region.area, warp, at..at + size, Mark::SET);
                     self.store(findings, touch, lane, 0, new);
                     self.set(warp, touch.data[0], lane, old);
@@ -165,7 +162,7 @@ impl<'a> Unset<'a> {
 
     /// The taint of the element that starts so many bytes into a lane's access.
     fn load(&mut self, touch: &Touch<'_, 'a>, lane: usize, skipped: usize) -> Taint<'a> {
-        let (region, host, mut taint) = (touch.region, touch.hosts[lane] + skipped, CLEAN);
+        let (region, host, mut taint) = (&touch.region, touch.host(lane) + skipped, CLEAN);
         for byte in (0..touch.site.access.bytes).rev() {
             let mark = self.memory.get(region.area, touch.warp, host + byte - region.base);
             if mark.is_computed() {
@@ -193,7 +190,7 @@ impl<'a> Unset<'a> {
         skipped: usize,
         taint: Taint,
     ) {
-        let start = touch.hosts[lane] + skipped - touch.region.base;
+        let start = touch.host(lane) + skipped - touch.region.base;
         for (at, bits) in (start..).zip(taint.bits.to_le_bytes()).take(touch.site.access.bytes) {
             if bits == 255 || (bits != 0 && taint.is_computed) {
                 let mark = self.mark_of(findings, taint);

@@ -61,7 +61,7 @@ pub struct Unset<'a> {
     memory: Memory<'a>,
     /// A bit for each warp that is tainted.
     tainted: u32,
-    /// For each of the block's rows, once any warp has been.
+    /// For each row of each warp, once any warp has been.
     rows: Vec<RowTaints<'a>>,
     /// The mark for what is computed from the reads of a step.
     origins: FxHashMap<u32, Mark>,
@@ -83,6 +83,11 @@ impl<'a> Unset<'a> {
     #[inline(always)]
     pub fn is_tainted(&self, warp: usize) -> bool {
         self.tainted >> warp & 1 == 1
+    }
+
+    #[inline(always)]
+    pub fn has_taints(&self) -> bool {
+        self.tainted != 0
     }
 
     #[inline]
@@ -114,11 +119,11 @@ impl<'a> Unset<'a> {
     /// The lanes in which a register has unset bits.
     #[inline]
     fn lanes(&self, warp: usize, register: Location) -> u32 {
-        self.rows.get(register.row(self.run.kernel.base(warp))).map_or(0, |row| row.lanes)
+        self.rows.get(register.row(self.run.kernel.base(warp), 1)).map_or(0, |row| row.lanes)
     }
 
     fn get(&self, warp: usize, register: Location, lane: usize) -> Taint<'a> {
-        match self.rows.get(register.row(self.run.kernel.base(warp))) {
+        match self.rows.get(register.row(self.run.kernel.base(warp), 1)) {
             Some(RowTaints { lanes, taints: Some(taints) }) if lanes >> lane & 1 == 1 => {
                 taints[lane]
             }
@@ -128,7 +133,7 @@ impl<'a> Unset<'a> {
 
     #[inline]
     fn clean(&mut self, warp: usize, register: Location, lanes: u32) {
-        if let Some(row) = self.rows.get_mut(register.row(self.run.kernel.base(warp))) {
+        if let Some(row) = self.rows.get_mut(register.row(self.run.kernel.base(warp), 1)) {
             row.lanes &= !lanes;
         }
     }
@@ -140,8 +145,8 @@ impl<'a> Unset<'a> {
         }
         let kernel = self.run.kernel;
         self.tainted |= 1 << warp;
-        self.rows.resize_with(kernel.base(self.run.warps()) as usize, RowTaints::default);
-        let row = &mut self.rows[register.row(kernel.base(warp))];
+        self.rows.resize_with(kernel.base(self.run.warps()), RowTaints::default);
+        let row = &mut self.rows[register.row(kernel.base(warp), 1)];
         row.lanes |= 1 << lane;
         row.taints.get_or_insert_with(|| Box::new([CLEAN; LANES]))[lane] = taint;
     }

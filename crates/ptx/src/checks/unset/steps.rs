@@ -8,6 +8,7 @@ use super::{CLEAN, Source, Taint, Unset, rules};
 use crate::checks::findings::Findings;
 use crate::ir::{Exchange, Matrix, Mma, Op, Pure};
 use crate::kernel::Step;
+use crate::masks::Masks;
 use crate::registers::{LANES, Location, Registers, Row, first_lane, lanes_of, mask_of};
 use crate::types::ones;
 
@@ -122,7 +123,7 @@ impl<'a> Unset<'a> {
         registers: &Registers,
     ) -> [u64; LANES] {
         let mut rows = [Row::default(); 10];
-        let mut scratch = Registers { rows: &mut rows, base: 0 };
+        let mut scratch = Registers { rows: &mut rows, base: 0, warps: 1, warp: 0 };
         let place = |(at, real): (usize, &Location)| Location::new(2 * at, real.is_wide(), false);
         let operands: SmallVec<[_; 5]> = step.operands.iter().enumerate().map(place).collect();
         for (at, (&real, &copy)) in step.inputs().iter().zip(&operands[1..]).enumerate() {
@@ -133,7 +134,9 @@ impl<'a> Unset<'a> {
             };
             scratch.set(copy, u32::MAX, words);
         }
-        step.routine.iter().for_each(|routine| routine(&mut scratch, &operands, u32::MAX));
+        step.routine
+            .iter()
+            .for_each(|routine| routine(&mut scratch, &operands, &Masks::of_warps(1)));
         scratch.get(operands[0])
     }
 
