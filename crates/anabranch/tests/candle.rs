@@ -52,9 +52,11 @@ fn candle_entry_points_all_load_on_the_cpu() {
         let error = load(&device, file, "none").unwrap_err();
         assert!(error.to_string().contains("function named none"), "{error}");
     }
-    // Macros make the names of the kernels, so they are taken from the PTX that has just been cached.
+    // Macros make the names of the kernels, so they are taken from the PTX that has just been cached. The folder
+    // `CANDLE_PTX` has what nvcc has made of the files with host code.
     let (mut loaded, mut refused) = (0, Vec::new());
-    for entry in std::fs::read_dir(cache().join("kernels")).unwrap() {
+    let folders = [cache().join("kernels"), std::env::var_os("CANDLE_PTX").expect("CANDLE_PTX is not set").into()];
+    for entry in folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap()) {
         let entry =
             String::from_utf8_lossy(&std::fs::read(entry.unwrap().path()).unwrap()).into_owned();
         let ptx = &entry[entry.find(".version").unwrap()..];
@@ -66,7 +68,7 @@ fn candle_entry_points_all_load_on_the_cpu() {
         }
     }
     println!("{loaded} entry points load, and {} do not", refused.len());
-    assert!(loaded > 700 && refused.is_empty(), "{refused:#?}");
+    assert!(loaded > 900 && refused.is_empty(), "{refused:#?}");
 }
 
 /// Numbers with the name of their type, which holds each of them exactly.

@@ -76,7 +76,7 @@ pub trait Transfer {
 }
 
 pub enum Event {
-    /// Some lanes have waited for each other. They are *whole* if the warp has no others left.
+    /// Some lanes have waited for each other, or have ended. They are *whole* if the warp has no others.
     Met {
         warp: usize,
         lanes: u32,
@@ -87,7 +87,7 @@ pub enum Event {
         warp: usize,
         barrier: usize,
     },
-    /// A barrier lets some warps go. They are *whole* if the block has no others left.
+    /// A barrier lets some warps go. It is *whole* if it has waited for all the block's threads.
     Opened {
         barrier: usize,
         warps: u32,

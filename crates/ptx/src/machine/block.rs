@@ -251,11 +251,11 @@ impl<'a> Block<'a> {
         if count == 0 && self.gangs.iter().any(Gang::can_run) || 32 * warps < count {
             return;
         }
-        let is_whole = waiting
-            == self.gangs.iter().fold(0, |live, gang| live | gang.live.warps() << gang.first);
-        if count == 0 && !is_whole {
+        let live = self.gangs.iter().fold(0, |live, gang| live | gang.live.warps() << gang.first);
+        if count == 0 && waiting != live {
             return;
         }
+        let is_whole = count == 0 || waiting.count_ones() as usize == self.context.run.warps();
         self.barriers[number] = Arrivals::default();
         self.busy_barriers &= !(1 << number);
         self.held_warps &= !waiting;

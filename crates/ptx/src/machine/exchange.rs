@@ -1,7 +1,7 @@
 //! Shuffles, votes and the other instructions in which a warp's lanes take part together.
 //!
 //! Each lane names its members in a mask, and waits for those that have not ended. They may be at other
-//! instructions of the same kind.
+//! instructions of the same kind and with the same mask.
 
 use std::array::from_fn;
 
@@ -16,6 +16,7 @@ use crate::ir::{Exchange, Op};
 use crate::kernel::Step;
 use crate::masks::Masks;
 use crate::registers::{BITS, LANES, Registers, Word, first_lane, groups, lanes_of, mask_of};
+use crate::types::ones;
 use crate::vectors::vector_functions;
 
 /// The places of such an instruction's operands.
@@ -65,7 +66,7 @@ impl Gang {
         has_any
     }
 
-    /// Those of a warp's `waiting` lanes whose members all wait at instructions of the same kind.
+    /// Those of a warp's `waiting` lanes whose members all wait for the same exchange.
     fn ready_lanes(&self, registers: &Registers, context: &Context, waiting: u32) -> u32 {
         let (code, warp) = (&context.run.kernel.code, registers.warp);
         let (mut kinds, mut members, mut ready) = ([None; LANES], [0; LANES], waiting);
@@ -77,8 +78,10 @@ impl Gang {
             blend(&mut kinds, lanes, &[Some(*kind); LANES]);
         }
         let must_wait = |lane: usize, ready: u32| {
-            let members = members[lane] & self.live.0[warp];
-            members & !ready != 0 || lanes_of(members).any(|other| kinds[other] != kinds[lane])
+            let others = members[lane] & self.live.0[warp];
+            let differs =
+                |other: usize| (kinds[other], members[other]) != (kinds[lane], members[lane]);
+            others & !ready != 0 || lanes_of(others).any(differs)
         };
         while let Some(lane) = lanes_of(ready).find(|&lane| must_wait(lane, ready)) {
             ready &= !BITS[lane];
@@ -107,14 +110,11 @@ vector_functions! {
             blend(&mut members, mask, u32::row(registers, code[pc].operands[MEMBERS]));
             blend(&mut values, mask, &registers.get(code[pc].operands[VALUE]));
         }
-        members.iter_mut().for_each(|members| *members &= present);
+        let missing = !ones(context.run.threads().saturating_sub(warp * LANES) as u64) as u32;
         for (lanes, _) in groups(members, present) {
-            context.checks.tell(Event::Met {
-                warp,
-                lanes,
-                is_whole: lanes == gang.live.0[registers.warp],
-            });
+            context.checks.tell(Event::Met { warp, lanes, is_whole: lanes | missing == u32::MAX });
         }
+        members.iter_mut().for_each(|members| *members &= present);
         // For each lane, those on whose values its result depends.
         let mut sources = members;
         for &(pc, mask) in parts {

@@ -30,8 +30,10 @@ pub struct Setup {
     pub x: Vec<u32>,
     pub y_len: usize,
     pub limit: u64,
-    /// Whether races are found, and unset values followed.
-    pub checks: bool,
+    pub finds_races: bool,
+    pub follows_unset: bool,
+    /// Whether those two checks leave reports instead of ending the launch.
+    pub goes_on: bool,
     pub is_cooperative: bool,
     /// The words of `x` that count as never set.
     pub unset: std::ops::Range<usize>,
@@ -45,6 +47,9 @@ pub struct Outcome {
     /// For each word of `y`, the mark of its first byte that is not set, and the origin of the first computed one.
     pub marks: Vec<Mark>,
     pub origin: Option<String>,
+    pub reports: Vec<Fault>,
+    /// Whether each range was written, and its bytes from the start of `x`.
+    pub touched: Vec<(bool, std::ops::Range<usize>)>,
 }
 
 /// What surrounds the arrays.
@@ -62,7 +67,9 @@ impl Setup {
             x,
             y_len,
             limit: 1 << 28,
-            checks: true,
+            finds_races: true,
+            follows_unset: true,
+            goes_on: false,
             is_cooperative: false,
             unset: 0..0,
         }
@@ -97,9 +104,13 @@ impl Setup {
         let (marks, heap) = (Marks::default(), Heap::new(1 << 16));
         let word = |word: usize| base + 4 * word;
         marks.mark(word(start + self.unset.start)..word(start + self.unset.end), Mark::UNSET);
+        let reports = Mutex::new(Vec::new());
+        let report = |fault| reports.lock().unwrap().push(fault);
         let launch = Launch {
-            finds_races: self.checks,
-            marks: self.checks.then_some(&marks),
+            takes_footprint: true,
+            report: self.goes_on.then_some(&report),
+            finds_races: self.finds_races,
+            marks: self.follows_unset.then_some(&marks),
             heap: Some(&heap),
             is_cooperative: self.is_cooperative,
             blocks: [self.blocks, 1, 1],
@@ -117,10 +128,16 @@ impl Setup {
         assert!(memory[..middle] == before[..middle] && memory[end..] == before[end..]);
         let mark =
             |at| marks.first_unset(word(at)..word(at + 1), false).map_or(Mark::SET, |one| one.1);
+        let (executed, from_x) = (executed?, |at: usize| at.wrapping_sub(word(start)));
+        let touched = executed.footprint.iter().flat_map(|one| {
+            one.ranges.iter().map(|range| (one.is_written, from_x(range.start)..from_x(range.end)))
+        });
         Ok(Outcome {
+            touched: touched.collect(),
+            reports: reports.into_inner().unwrap(),
             marks: (middle..end).map(mark).collect(),
             origin: marks.first_unset(word(middle)..word(end), true).map(|one| marks.origin(one.1)),
-            executed: executed?.thread_instructions,
+            executed: executed.thread_instructions,
             y: memory[middle..end].to_vec(),
             printed: printed.into_inner().unwrap(),
         })

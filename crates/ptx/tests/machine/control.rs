@@ -79,8 +79,12 @@ fn a_barrier_orders_the_warps_and_can_reduce() {
 fn shuffling_shows_a_missing_barrier_and_changes_the_order_of_blocks() {
     // In order, the first warp happens to write before the others read.
     let racy = ".shared .u32 cell; setp.eq.u32 %p0, %t, 0; @%p0 st.shared.u32 [cell], 7; ld.shared.u32 %r0, [cell]; st.u32 [%yi], %r0;";
-    let run =
-        |shuffle| Setup { checks: false, shuffle, ..Setup::new(4, 128) }.run("", racy).unwrap().y;
+    let run = |shuffle| {
+        Setup { finds_races: false, follows_unset: false, shuffle, ..Setup::new(4, 128) }
+            .run("", racy)
+            .unwrap()
+            .y
+    };
     assert_eq!(run(None), [7; 512]);
     assert!((0..10).all(|seed| run(Some(seed)).contains(&u32::MAX)));
 

@@ -110,7 +110,7 @@ fn a_barrier_that_not_all_threads_reach_is_an_error() {
     let barrier = |body: &str, text| {
         fault("", &format!("setp.lt.u32 %p0, %t, 40; {body}"), FaultKind::Barrier, text)
     };
-    barrier("@%p0 bra a; bar.sync 0; ret;\na: bar.sync 0;", "others wait at PTX line 8");
+    barrier("@%p0 bra a; bar.sync 0; ret;\na: bar.sync 0;", "others wait at PTX line 7");
     barrier("bar.sync 1, 96;", "64 of 96 wait");
     barrier("bar.sync 16;", "no barrier 16");
     barrier("@!%p0 bar.warp.sync -1; barrier.sync 0;", "not all threads reach this barrier");

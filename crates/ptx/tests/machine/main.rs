@@ -2,7 +2,11 @@
 
 mod common;
 mod control;
+mod declarations;
 mod faults;
 mod fuzz;
+mod generated;
 mod instructions;
 mod loading;
+mod races;
+mod unset;

@@ -45,6 +45,7 @@ pub struct Shadow {
 pub struct Records<'a> {
     cell: &'a mut Cell,
     lists: &'a mut Vec<Vec<Record>>,
+    list: Option<usize>,
 }
 
 impl Cell {
@@ -58,7 +59,7 @@ impl Records<'_> {
     /// Some at the end may have no bytes.
     #[inline(always)]
     pub fn all(&mut self) -> &mut [Record] {
-        match self.cell.list() {
+        match self.list {
             Some(list) => &mut self.lists[list],
             None => &mut self.cell.0,
         }
@@ -67,12 +68,13 @@ impl Records<'_> {
     /// Keeps the first `count`, and adds one.
     #[inline(always)]
     pub fn put(&mut self, count: usize, record: Record) {
-        match (self.cell.list(), count) {
+        match (self.list, count) {
             (None, ..3) => {
                 self.cell.0[count..].fill(Record(0));
                 self.cell.0[count] = record;
             }
             (None, _) => {
+                self.list = Some(self.lists.len());
                 self.lists.push([&self.cell.0[..], &[record]].concat());
                 *self.cell = Cell([Record((self.lists.len() as u64) << 8), Record(0), Record(0)]);
             }
@@ -109,7 +111,7 @@ impl Shadow {
         match &mut self.lines[at / LINE] {
             Line::Run { words, cell } if *words == 0 || *words == words_each => {
                 *words = words_each;
-                Some(Records { cell, lists: &mut self.lists })
+                Some(Records { list: cell.list(), cell, lists: &mut self.lists })
             }
             _ => None,
         }
@@ -125,7 +127,7 @@ impl Shadow {
             Line::Words(cells) => &mut cells[at % LINE / 4],
             Line::Run { cell, .. } => cell,
         };
-        Records { cell, lists: &mut self.lists }
+        Records { list: cell.list(), cell, lists: &mut self.lists }
     }
 
     /// Gives each word of a line its own records.
