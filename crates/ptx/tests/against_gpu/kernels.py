@@ -1,4 +1,4 @@
-"""kernels.py FOLDER: writes the PTX of three Triton kernels for an A100, and their shared memory."""
+"""kernels.py FOLDER: writes three Triton kernels for an A100, as PTX with their shared memory."""
 
 import sys
 from pathlib import Path

@@ -184,11 +184,6 @@ fn gpu_only_the_machine_equals_the_gpu() {
         let exact = cases.iter().zip(&results).filter(|one| one.0.tolerance.is_none());
         std::fs::write(&file, exact.map(|(case, y)| case.digest(y) + "\n").collect::<String>())
             .unwrap();
-        std::fs::write(
-            std::path::Path::new(&file).with_extension("raw"),
-            bytemuck::cast_slice::<u32, u8>(&results.concat()),
-        )
-        .unwrap(); // TEMP
     }
     let wrong: Vec<_> = cases
         .iter()
@@ -197,25 +192,4 @@ fn gpu_only_the_machine_equals_the_gpu() {
         .collect();
     println!("{} cases", cases.len());
     assert!(wrong.is_empty(), "{wrong:#?}");
-}
-
-#[test] // TEMP
-#[ignore]
-fn temp_dump() {
-    let cases = [instructions(), compiled::cases()].into_iter().flatten().collect::<Vec<_>>();
-    let raw = std::env::var("RAW")
-        .ok()
-        .map(|f| bytemuck::pod_collect_to_vec::<u8, u32>(&std::fs::read(f).unwrap()));
-    let mut at = 0;
-    for (n, case) in cases.iter().enumerate() {
-        std::fs::write(format!("/tmp/cases/{n}.ptx"), format!("// {}\n{}", case.name, case.text))
-            .unwrap();
-        if let (Ok(y), Some(raw)) = (std::panic::catch_unwind(|| case.on_cpu(None)), &raw)
-            && let Some(d) = case.difference(&y, &raw[at..at + case.y_len])
-        {
-            println!("{d}")
-        }
-        at += case.y_len;
-    }
-    println!("{} cases, {at} words", cases.len());
 }

@@ -102,6 +102,7 @@ impl Program {
     pub fn random_access(&self, dice: &mut Rng, kinds: u8) -> Op {
         let is_shared = dice.bool();
         let kind = match dice.u8(..8) {
+            0 | 2.. if kinds & 0xe1 == 1 => Kind::Atomic(true),
             0 if kinds & 1 != 0 => Kind::Atomic(true),
             1 if kinds & 2 != 0 && is_shared => Kind::AsyncCopy,
             choice => [Kind::Read, Kind::Write][usize::from(choice % 2)],
