@@ -48,7 +48,7 @@ pub use api::stream::{AuxStream, Event, Gate, Pending, Stream, StreamGroup, Time
 pub use api::{current, dlpack, formats};
 pub use backend::{DeviceInfo, LibraryInfo, Probe, Reduction};
 pub use base::config::{
-    Config, CpuKernels, DeviceSelector, MemoryLimit, StreamMerge, Tuning, Without,
+    Config, CpuChecks, CpuKernels, DeviceSelector, MemoryLimit, StreamMerge, Tuning, Without,
 };
 pub use base::cpu_pool::CpuPool;
 pub use base::error::{Error, ErrorKind, KernelMistake, Result};

@@ -5,6 +5,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use smallvec::SmallVec;
 
+use crate::order::Bits;
+
 /// The arguments of a launch, in the order of the kernel's parameters.
 // It is `pub` only because the sealed traits of kernels' signatures mention it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,7 +46,9 @@ pub(crate) enum ArgumentKind {
         is_written: bool,
     },
     /// An array that a GPU gets as a tensor map. It has its length, and then a [`Tiling`].
-    Map,
+    Map {
+        is_written: bool,
+    },
 }
 
 /// The size of a `CUtensorMap`.
@@ -95,8 +99,14 @@ impl ArgumentList {
     }
 
     /// Adds a tensor map of an operand that has `len` elements.
-    pub(crate) fn push_map<T>(&mut self, operand: usize, len: usize, tiling: &Tiling) {
-        self.push_address::<T>(ArgumentKind::Map, operand, &[len]);
+    pub(crate) fn push_map<T>(
+        &mut self,
+        is_written: bool,
+        operand: usize,
+        len: usize,
+        tiling: &Tiling,
+    ) {
+        self.push_address::<T>(ArgumentKind::Map { is_written }, operand, &[len]);
         self.words.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(tiling)));
         self.has_maps = true;
     }
@@ -111,7 +121,7 @@ impl ArgumentList {
         let passed = self.arguments.iter().enumerate().filter(|(_, one)| one.is_passed);
         passed.map(|(index, one)| {
             let tiling = || &bytemuck::cast_slice(&self.words[self.words_of(index)][1..])[0];
-            (one.kind == ArgumentKind::Map).then(|| (one.operand as usize, tiling()))
+            matches!(one.kind, ArgumentKind::Map { .. }).then(|| (one.operand as usize, tiling()))
         })
     }
 
@@ -181,6 +191,47 @@ impl ArgumentList {
         self.words = words.into();
     }
 
+    /// Calls `visit` for each range that a launch may write, given the addresses of its operands. It also gets
+    /// the number of the argument, and the address of the array or view.
+    pub(super) fn for_each_written(
+        &self,
+        at: &[usize],
+        mut visit: impl FnMut(usize, usize, Range<usize>),
+    ) {
+        for (index, argument) in self.arguments.iter().enumerate() {
+            let ((operand, lens), size) = (self.address(index), argument.size as usize);
+            let mut visit = |start: usize, first: usize, len: usize| {
+                visit(index, start, start + first * size..start + (first + len) * size)
+            };
+            match argument.kind {
+                ArgumentKind::Array { is_written: true }
+                | ArgumentKind::Map { is_written: true } => visit(at[operand], 0, lens[0]),
+                ArgumentKind::Table { is_written: true } => {
+                    at[operand + 1..].iter().zip(lens).for_each(|(&at, &len)| visit(at, 0, len));
+                }
+                ArgumentKind::Paged { is_written: true } => {
+                    let BlockList { block_len, written, .. } = self.blocks(index).1;
+                    Bits::numbers(written)
+                        .for_each(|n| visit(at[operand], n * block_len, block_len));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// For each argument that the code for a GPU takes, its number and whether it is an array that is only read.
+    pub(crate) fn passed_inputs(&self) -> impl Iterator<Item = (usize, bool)> {
+        let passed = self.arguments.iter().enumerate().filter(|(_, one)| one.is_passed);
+        passed.map(|(index, one)| {
+            let is_input = matches!(
+                one.kind,
+                ArgumentKind::Array { is_written: false }
+                    | ArgumentKind::Paged { is_written: false }
+            );
+            (index, is_input)
+        })
+    }
+
     /// The argument that an operand belongs to.
     pub(crate) fn argument_of(&self, operand: usize) -> usize {
         let has_begun =
@@ -197,7 +248,7 @@ impl ArgumentList {
     pub(crate) fn passed_sizes(&self) -> impl Iterator<Item = usize> + Clone {
         self.arguments.iter().filter(|one| one.is_passed).map(|one| match one.kind {
             ArgumentKind::Value => one.size as usize,
-            ArgumentKind::Map => MAP_BYTES,
+            ArgumentKind::Map { .. } => MAP_BYTES,
             _ => size_of::<usize>(),
         })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
-use super::{Backend, BlockCopy, Builtin, Either, Launch, Operation, Queue, cuda};
+use super::{Backend, BlockCopy, Builtin, Either, Launch, Operation, Queue, Unmarked, cuda};
 use crate::base::error::{Outcome, unsupported};
 use crate::order::Rule;
 
@@ -14,10 +14,19 @@ use crate::order::Rule;
 const LARGEST_COPY: usize = 4 << 20;
 
 /// An operation with the addresses of its operands.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(crate) struct Step {
     pub operation: Operation,
     pub addresses: SmallVec<[usize; 6]>,
+    /// The arrays to mark before it runs this time. They are no part of a chain.
+    pub unmarked: Vec<Unmarked>,
+}
+
+impl PartialEq for Step {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.operation == other.operation && self.addresses == other.addresses
+    }
 }
 
 /// A graph in which each step follows the one before, and can be given other arguments.
@@ -86,7 +95,7 @@ impl Operation {
 
 impl Step {
     fn for_chain(&self) -> Self {
-        let mut step = self.clone();
+        let mut step = Self { unmarked: Vec::new(), ..self.clone() };
         if let Operation::Launch(launch) = &mut step.operation {
             launch.function.disown_body();
         }

@@ -82,10 +82,16 @@ impl Backend {
         self.fallback_reason.as_deref()
     }
 
+    #[inline]
     pub fn capabilities(&self) -> Capabilities {
-        match self.device {
-            Either::Cpu(_) => Capabilities { runs_on_host: true, raw_streams: false },
-            Either::Cuda(_) => Capabilities { runs_on_host: false, raw_streams: true },
+        match &self.device {
+            Either::Cpu(cpu) => {
+                let follows_unset = cpu.machine.checks.unset;
+                Capabilities { runs_on_host: true, raw_streams: false, follows_unset }
+            }
+            Either::Cuda(_) => {
+                Capabilities { runs_on_host: false, raw_streams: true, follows_unset: false }
+            }
         }
     }
 

@@ -1,17 +1,22 @@
 //! Turning operations into graphs.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use super::{Backend, Either, Operation, Queue, cpu, cuda};
 use crate::base::error::{Outcome, unsupported};
 
 /// One operation of a graph.
+#[derive(Clone)]
 pub(crate) struct Node<'a> {
     pub operation: &'a Operation,
     /// The addresses of its operands.
     pub addresses: SmallVec<[usize; 6]>,
     /// The places of the earlier nodes that it must follow.
     pub predecessors: &'a [usize],
+    /// The number and the addresses of each temporary that it uses, if the device follows unset values.
+    pub temporaries: Vec<(usize, Range<usize>)>,
 }
 
 /// A graph that is ready to run.

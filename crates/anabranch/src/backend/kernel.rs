@@ -39,6 +39,27 @@ pub(crate) struct KernelSource<'a> {
     pub manner: Manner,
 }
 
+/// What a kernel's code says of its parameters.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Interface {
+    pub sizes: Vec<usize>,
+    /// For each parameter, the place of a store that is known to write through it.
+    pub stores: Vec<Option<String>>,
+}
+
+impl Interface {
+    /// `written` has the numbers of some parameters, each with the place of a store.
+    pub(super) fn new(sizes: Vec<usize>, written: Vec<(usize, String)>) -> Self {
+        let mut stores = vec![None; sizes.len()];
+        for (parameter, place) in written {
+            if let Some(store @ None) = stores.get_mut(parameter) {
+                *store = Some(place);
+            }
+        }
+        Self { sizes, stores }
+    }
+}
+
 /// How a kernel is launched. The default is the ordinary way.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Manner {
@@ -139,9 +160,9 @@ impl Function {
 }
 
 impl Backend {
-    /// Compiles and loads the code that this device needs. It also gives the size of each of the code's
-    /// parameters, if that can be known.
-    pub fn load(&self, source: &KernelSource) -> Outcome<(Function, Option<Vec<usize>>)> {
+    /// Compiles and loads the code that this device needs. It also gives that code's interface, if that can
+    /// be known.
+    pub fn load(&self, source: &KernelSource) -> Outcome<(Function, Option<Interface>)> {
         let (name, device) = (source.name, self.info().id);
         let lacks = |what| unsupported(format!("kernel {name} has no {what} for {device}"));
         let manner = source.manner;
@@ -152,14 +173,14 @@ impl Backend {
             ));
         }
         match &self.device {
-            Either::Cpu(_) if manner.joins_blocks() && source.body.is_none() => {
-                Err(lacks("Rust body, which a cooperative or clustered kernel needs"))
+            Either::Cpu(_) if manner.cluster.is_some() && source.body.is_none() => {
+                Err(lacks("Rust body, which a clustered kernel needs"))
             }
             Either::Cpu(cpu) => {
                 let runs_ptx =
-                    source.body.is_none() || (cpu.machine.runs_all && !manner.joins_blocks());
-                let ptx = if runs_ptx { cpu.machine.load(source)? } else { None };
-                let sizes = ptx.as_ref().map(|kernel| kernel.sizes.clone());
+                    source.body.is_none() || (cpu.machine.runs_all && manner.cluster.is_none());
+                let loaded = if runs_ptx { cpu.load_ptx(source)? } else { None };
+                let (ptx, interface) = loaded.unzip();
                 let kernel = match (ptx, &source.body) {
                     (Some(kernel), _) => CpuKernel::Ptx(Box::new(kernel)),
                     (None, Some(body)) => CpuKernel::Rust(name.into(), body.clone()),
@@ -167,21 +188,24 @@ impl Backend {
                 };
                 let owner = Shared::new(kernel);
                 let function = CpuFunction { kernel: Arc::downgrade(&owner.0), owner: Some(owner) };
-                Ok((Function(Either::Cpu(function), manner), sizes))
+                Ok((Function(Either::Cpu(function), manner), interface))
             }
             Either::Cuda(gpu) => {
                 let image = source.image.ok_or_else(|| lacks("CUDA source, PTX or cubin"))?;
                 gpu.context().check_manner(name, manner)?;
-                let (function, sizes) = gpu.load_kernel(source, image)?;
+                let (function, interface) = gpu.load_kernel(source, image)?;
                 gpu.context().allow_cluster(&function, manner)?;
-                Ok((Function(Either::Cuda(function), manner), sizes))
+                Ok((Function(Either::Cuda(function), manner), interface))
             }
         }
     }
 
     pub fn resident_blocks(&self, function: &Function, grid: &Grid) -> Outcome<usize> {
         match &self.device {
-            Either::Cpu(cpu) => Ok(cpu.threads()),
+            Either::Cpu(cpu) => Ok(match &*function.0.cpu()?.kernel()? {
+                CpuKernel::Ptx(_) if function.1.is_cooperative => anabranch_ptx::RESIDENT_BLOCKS,
+                _ => cpu.threads(),
+            }),
             Either::Cuda(gpu) => gpu.context().resident_blocks(function.0.cuda()?, grid),
         }
     }

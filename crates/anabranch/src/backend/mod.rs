@@ -27,8 +27,10 @@ mod library;
 mod operation;
 mod pages;
 mod probe;
+mod ptx_text;
 mod queue;
 mod timer;
+mod unset;
 mod work;
 
 pub(crate) use arguments::{ArgumentKind, ArgumentList, BlockList, MAP_BYTES, Tiling};
@@ -41,7 +43,7 @@ pub(crate) use device::Backend;
 pub(crate) use flag::Flag;
 pub(crate) use gates::ProgramsGate;
 pub(crate) use graph::{Captured, Executable, Node};
-pub(crate) use kernel::{Function, Image, KernelSource, Launch, Manner};
+pub(crate) use kernel::{Function, Image, Interface, KernelSource, Launch, Manner};
 pub(crate) use library::{
     DeclaredBlocks, Factor, Lent, Occasion, Plan, PlanRequest, Problem, Scratch,
 };
@@ -50,6 +52,7 @@ pub(crate) use pages::{LARGE_PAGE, Pages};
 pub use probe::{DeviceInfo, LibraryInfo, Probe};
 pub(crate) use queue::{Event, Kept, Queue};
 pub(crate) use timer::{Origin, Timer};
+pub(crate) use unset::{Extent, NewMemory, Unmarked};
 pub(crate) use work::Work;
 
 use crate::base::error::{Cause, Outcome, unsupported};
@@ -62,6 +65,8 @@ pub(crate) struct Capabilities {
     pub runs_on_host: bool,
     /// Other code can enqueue work on the device's queues, through their raw handles.
     pub raw_streams: bool,
+    /// The device knows which bytes have been set, and so must be told of [new arrays](Unmarked).
+    pub follows_unset: bool,
 }
 
 /// A value of one back end or the other. Each type that the layers above see hides one of these.

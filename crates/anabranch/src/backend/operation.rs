@@ -5,13 +5,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::{
-    Backend, Builtin, Captured, Collective, DeclaredBlocks, Event, Executable, Flag, Launch,
-    Member, Plan, Timer,
+    Backend, Builtin, Captured, Collective, DeclaredBlocks, Event, Executable, Extent, Flag,
+    Launch, Member, Plan, Timer,
 };
 use crate::base::error::{ErrorKind, Fault, Outcome};
 use crate::base::panic::contain;
 use crate::base::reentry::InsideOperation;
-use crate::order::Stamp;
+use crate::order::{Bits, Stamp};
 
 /// All that a queue can be asked to do.
 ///
@@ -39,6 +39,8 @@ pub(crate) enum Operation {
     Copy {
         bytes: usize,
         both_pinned: bool,
+        /// How far into its array the source starts, for reports.
+        offset: usize,
     },
     Builtin(Builtin),
     Launch(Launch),
@@ -67,11 +69,15 @@ pub(crate) enum Operation {
 
 impl Operation {
     /// `body` gets the addresses of the operands. If it fails, so does the device.
+    ///
+    /// `given` describes the first operands, which are those that a user's code gets.
     pub fn host_function(
         name: &str,
+        given: Vec<Extent>,
         body: impl Fn(&[usize]) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        Self::HostFunction(Shared::new(HostFunction { name: name.into(), body: Box::new(body) }))
+        let function = HostFunction { name: name.into(), given, body: Arc::new(body) };
+        Self::HostFunction(Shared::new(function))
     }
 
     /// The number by which the user knows an operand.
@@ -208,12 +214,25 @@ impl RemoteEvent {
 type HostBody = dyn Fn(&[usize]) -> Outcome + Send + Sync;
 
 /// A user's function, which runs on a host thread when its turn comes.
+#[derive(Clone)]
 pub(crate) struct HostFunction {
-    name: Box<str>,
-    body: Box<HostBody>,
+    pub(super) name: Box<str>,
+    pub(super) given: Vec<Extent>,
+    body: Arc<HostBody>,
 }
 
 impl HostFunction {
+    /// The same function, with other blocks for an operand that is paged.
+    pub fn with_blocks(&self, operand: usize, used: &Arc<Bits>, written: &Arc<Bits>) -> Self {
+        let mut function = self.clone();
+        if let Some(Extent { is_written, blocks: Some((_, blocks)), .. }) =
+            function.given.get_mut(operand)
+        {
+            *blocks = Arc::clone(if *is_written { written } else { used });
+        }
+        function
+    }
+
     /// # Safety
     /// The operation is running, and `at` holds the addresses of its operands.
     pub(super) unsafe fn call(&self, at: &[usize]) -> Outcome {
@@ -229,11 +248,11 @@ mod tests {
 
     #[test]
     fn operations_are_equal_if_they_do_the_same_with_the_same_objects() {
-        let copy = |bytes| Operation::Copy { bytes, both_pinned: false };
+        let copy = |bytes| Operation::Copy { bytes, both_pinned: false, offset: 0 };
         assert_eq!(copy(4), copy(4));
         assert_ne!(copy(4), copy(8));
 
-        let function = || Operation::host_function("f", |_| Ok(()));
+        let function = || Operation::host_function("f", Vec::new(), |_| Ok(()));
         let one = function();
         assert_eq!(one, one.clone());
         assert_ne!(one, function());

@@ -91,6 +91,22 @@ impl Queue {
         }
     }
 
+    /// Copies between the memory of two devices, of which this queue's is one, and runs on the host.
+    ///
+    /// # Safety
+    /// The queue contract, where each address belongs to the device beside it, and the host can reach both.
+    pub unsafe fn copy_on_host(
+        &self,
+        from: (&Backend, usize),
+        to: (&Backend, usize),
+        copy: &Operation,
+    ) -> Outcome {
+        let &Operation::Copy { bytes, offset, .. } = copy else { return Err(super::mixed()) };
+        let ends = [from, to].map(|(owner, address)| (owner.device.cpu().ok().cloned(), address));
+        // SAFETY: the caller's promise.
+        unsafe { self.0.cpu()?.copy_between(ends, bytes, offset) }
+    }
+
     /// Copies between the device memory of two devices that are [peers](Backend::is_peer_of).
     ///
     /// # Safety

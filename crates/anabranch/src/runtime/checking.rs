@@ -94,7 +94,7 @@ impl StreamCore {
                 step(Operation::Builtin(digest), &[access.clone(), to])
             })
         };
-        let copy = |bytes| Operation::Copy { bytes, both_pinned: false };
+        let copy = |bytes| Operation::Copy { bytes, both_pinned: false, offset: 0 };
 
         take_digests(0)?;
         for Margin { memory, beside, .. } in &margins {
@@ -113,7 +113,10 @@ impl StreamCore {
         // SAFETY: the first operand is the report, which is pinned.
         let body = move |at: &[usize]| judge.judge(unsafe { slice(at[0], judge.bytes()) });
         // With the suspect's accesses, it comes before anyone can see the suspect's results.
-        step(Operation::host_function("check_kernels", body), &[&[report][..], accesses].concat())
+        step(
+            Operation::host_function("check_kernels", Vec::new(), body),
+            &[&[report][..], accesses].concat(),
+        )
     }
 
     /// The margins that a written access reaches.

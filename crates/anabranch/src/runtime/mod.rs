@@ -20,6 +20,7 @@ mod stream;
 mod submit;
 mod timed_event;
 mod timing;
+mod unset;
 
 pub(crate) use buffer::{
     Access, Buffer, Choice, HostGuard, Mode, Paging, Selection, check_disjoint,

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::buffer::stamp_accesses;
 use super::lanes::{Answer, Offer, SubmitGuard};
 use super::timing::Observed;
-use super::{Access, Buffer, StreamCore};
-use crate::backend::{Builtin, Kept, Operation, Queue};
+use super::{Access, Buffer, StreamCore, unset};
+use crate::backend::{Builtin, Kept, Operation, Queue, Unmarked};
 use crate::base::error::{Call, Cause, ErrorKind, Label, Outcome};
 use crate::base::memory::Space;
 use crate::order::Stamp;
@@ -125,6 +125,8 @@ impl StreamCore {
             addresses.push(access.address(self.user())?);
             touches_host |= access.buffer.space() == Space::Pinned;
         }
+        let follows_unset = lanes.backend.capabilities().follows_unset;
+        let unmarked = if follows_unset { unset::unmarked(accesses) } else { Vec::new() };
         // Declared before the guard, so that no block is freed with a stamp that is not yet enqueued.
         let scratch = RefCell::new(Vec::new());
         let mut observed = lanes.timers.is_on().then(Box::<Observed>::default);
@@ -145,7 +147,7 @@ impl StreamCore {
         // From here on the operation counts even if it fails, since others may be waiting for it.
         let mut waited_for = |producer| observed.iter_mut().for_each(|one| one.add_wait(producer));
         let waited = guard.enqueue_waits(&mut waited_for);
-        let run = match self.offer(payload, accesses, &addresses, observed.is_some()) {
+        let run = match self.offer(payload, accesses, &addresses, &unmarked, observed.is_some()) {
             // SAFETY: the caller's promise, and the operation is now ordered against all others.
             Some(offer) if waited.is_ok() && !touches_host => match unsafe { guard.offer(offer) } {
                 Answer::Held => return Ok(()),
@@ -160,6 +162,9 @@ impl StreamCore {
         let enqueued = waited.and_then(|()| lanes.check_fault()).and_then(|()| {
             if payload.may_block() {
                 guard.record_event_before()?;
+            }
+            if follows_unset {
+                unset::enqueue_marks(&lane.queue, unmarked, payload, accesses, &addresses)?;
             }
             let timed = observed.and_then(|one| {
                 lanes.timers.begin(lane, label, stamp, follows.is_some(), run, *one)
@@ -193,6 +198,7 @@ impl StreamCore {
         payload: Payload<'a>,
         accesses: &[Access],
         addresses: &'a [usize],
+        unmarked: &'a [Unmarked],
         is_timed: bool,
     ) -> Option<Offer<'a>> {
         let (device, true, Payload::Operation(operation)) =
@@ -207,7 +213,14 @@ impl StreamCore {
         let bytes =
             if device.lanes().is_shared() { sizes.fold(0, usize::saturating_add) } else { 0 };
         let flusher = (!is_timed && !device.config().debug_sync).then(|| device.flusher());
-        Some(Offer { operation, pattern: operation.pattern()?, addresses, bytes, flusher })
+        Some(Offer {
+            operation,
+            pattern: operation.pattern()?,
+            addresses,
+            unmarked,
+            bytes,
+            flusher,
+        })
     }
 
     /// # Safety

@@ -151,7 +151,10 @@ unsafe fn lend_and_copy(
     gate: Option<&GateCore>,
     hidden: Option<&Access>,
 ) -> Outcome {
-    let operation = super::copy_operation(&lender.access, &copier.access);
+    let operation = match copier.access.is_write() {
+        true => super::copy_operation(&lender.access, &copier.access),
+        false => super::copy_operation(&copier.access, &lender.access),
+    };
     let lend = |lending: &Submission| {
         let stage = |is_write| {
             let Some(hidden) = hidden.filter(|hidden| hidden.is_write() == is_write) else {
@@ -174,6 +177,9 @@ unsafe fn lend_and_copy(
             unsafe {
                 copying.enqueue(&wait_for_lender, &[])?;
                 match Method::between(&lender, &copier) {
+                    Method::Copier if copier.backend().capabilities().runs_on_host => {
+                        copying.queue().copy_on_host(from, to, &operation)?
+                    }
                     Method::Copier => copying.enqueue(&operation, &[from.1, to.1])?,
                     Method::Peers => {
                         copying.queue().copy_between(from, to, copier.access.range.len())?

@@ -44,7 +44,7 @@ pub(crate) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
 }
 
 #[inline]
-fn copy_operation(one: &Access, other: &Access) -> Operation {
-    let both_pinned = [one.buffer.space(), other.buffer.space()] == [Space::Pinned; 2];
-    Operation::Copy { bytes: one.range.len(), both_pinned }
+fn copy_operation(from: &Access, to: &Access) -> Operation {
+    let both_pinned = [from.buffer.space(), to.buffer.space()] == [Space::Pinned; 2];
+    Operation::Copy { bytes: from.range.len(), both_pinned, offset: from.range.start }
 }

@@ -6,6 +6,7 @@ use crate::api::stream::Stream;
 use crate::backend::Operation;
 use crate::base::error::{Call, Result, invalid};
 use crate::base::memory::Space;
+use crate::runtime::Access;
 
 impl Stream {
     /// Runs `function` on another host thread when its turn comes, with the operands as slices.
@@ -42,7 +43,8 @@ impl Stream {
                     "on a GPU, a host function can use only pinned arrays",
                 ));
             }
-            let operation = Operation::host_function(name, move |at| {
+            let given = accesses.0.iter().map(Access::extent).collect();
+            let operation = Operation::host_function(name, given, move |at| {
                 // SAFETY: the back end calls this only while the operation runs, with its addresses.
                 function(unsafe { saved.slices(at) });
                 Ok(())

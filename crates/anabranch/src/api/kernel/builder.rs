@@ -68,8 +68,8 @@ impl<'a, S: Signature> KernelBuilder<'a, S> {
     }
 
     /// Launches the kernel so that all its blocks run at once, and can wait for each other, as
-    /// `this_grid().sync()` needs. A GPU refuses more than its [resident blocks](Kernel::resident_blocks).
-    /// The CPU needs a Rust body.
+    /// `this_grid().sync()` needs. A launch with more than its [resident blocks](Kernel::resident_blocks) is
+    /// refused, unless it runs a Rust body.
     pub fn cooperative(mut self) -> Self {
         self.source.manner.is_cooperative = true;
         self
@@ -85,6 +85,9 @@ impl<'a, S: Signature> KernelBuilder<'a, S> {
 
     /// Lets the kernel start while those before it on its stream, or in its graph, are still running. CUDA
     /// calls that a programmatic dependent launch. A GPU needs compute capability 9.0 and CUDA 12.3.
+    ///
+    /// NVIDIA's assembler may move a read through `const __restrict__` or `__ldg` above the wait. In source and
+    /// PTX such reads are made plain ones. A cubin or a `CUfunction` must have none that the wait is meant for.
     ///
     /// # Safety
     /// The kernel calls `cudaGridDependencySynchronize` (`griddepcontrol.wait`). No thread writes an operand
@@ -116,23 +119,27 @@ impl<'a, S: Signature> KernelBuilder<'a, S> {
     /// has it, and after that until 256 newer programs are unused too.
     ///
     /// The number and sizes of the parameters are checked against source and PTX, and from CUDA 12.4 on
-    /// against a binary too.
+    /// against a binary too. Source or PTX that is certain to write an [`In`](crate::In) or
+    /// [`InPaged`](crate::InPaged) parameter is [refused](crate::ErrorKind::KernelWritesInput). The CPU checks
+    /// neither if it runs a Rust body.
     #[track_caller]
     pub fn load(self) -> Result<Kernel<S>> {
         Call::run("KernelBuilder::load", |_| {
             let Self { device, source, _signature } = self;
             let name = source.name.into();
-            let (function, sizes) = device.core.load_code(|backend| backend.load(&source))?;
+            let (function, interface) = device.core.load_code(|backend| backend.load(&source))?;
             let kernel = Kernel {
                 device: device.clone(),
                 name,
                 function,
-                sizes: sizes.map(Into::into),
+                interface: interface.map(Arc::new),
                 _signature,
             };
-            S::SIZES.map_or(Ok(()), |declared| {
-                kernel.check_sizes(declared.iter().flatten().copied())
-            })?;
+            if let Some(sizes) = S::SIZES {
+                kernel.check_sizes(sizes.iter().flatten().copied())?;
+                let inputs = S::INPUTS.iter().copied().enumerate();
+                kernel.check_inputs(inputs.filter(|&(number, _)| sizes[number].is_some()))?;
+            }
             Ok(kernel)
         })
     }

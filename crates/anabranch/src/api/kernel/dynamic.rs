@@ -16,7 +16,7 @@ use crate::runtime::Access;
 /// The signature of a kernel that is launched with [`DynamicArguments`].
 ///
 /// Their number and sizes are checked against the code at each launch, wherever those of a tuple would
-/// be checked at load.
+/// be checked at load. So is that the code writes no array that is given to be read.
 ///
 /// ```
 /// use anabranch::{Device, Dynamic, DynamicArguments, Grid, HostArgument};

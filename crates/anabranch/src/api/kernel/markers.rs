@@ -61,6 +61,7 @@ impl<P, A: Sealed<(P,)>> Sealed<(Optional<P>,)> for Option<A> {}
 impl<P: Addressed> Parameter for Optional<P> {
     type Host<'a> = Option<P::Host<'a>>;
     const IS_TABLE: bool = P::IS_TABLE;
+    const IS_INPUT: bool = P::IS_INPUT;
 
     unsafe fn host<'a>(list: &ArgumentList, index: usize, at: &[usize]) -> Self::Host<'a> {
         // SAFETY: the caller's promise. Unless it is a null pointer, the argument was bound to `P`.

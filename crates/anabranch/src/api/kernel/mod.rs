@@ -21,7 +21,7 @@ pub use tensor_map::{InMap, Mapped, MappedMut, OutMap, TensorMap};
 
 use crate::api::device::Device;
 use crate::api::stream::Stream;
-use crate::backend::{ArgumentList, Function, Launch, Operation};
+use crate::backend::{ArgumentList, Function, Interface, Launch, Operation};
 use crate::base::error::{Call, ErrorKind, Outcome, Result, invalid};
 use crate::base::grid::Grid;
 use crate::runtime::{Access, Suspect, check_disjoint};
@@ -58,8 +58,8 @@ pub struct Kernel<S: Signature> {
     device: Device,
     name: Arc<str>,
     function: Function,
-    /// The size of each of the code's parameters, if that is known.
-    sizes: Option<Arc<[usize]>>,
+    /// What the code says of its parameters, if that is known.
+    interface: Option<Arc<Interface>>,
     _signature: PhantomData<fn(S) -> S>,
 }
 
@@ -76,7 +76,7 @@ impl<S: Signature> Kernel<S> {
 
     /// How many blocks of `grid`'s size the device runs at once, which is the most that a
     /// [cooperative](KernelBuilder::cooperative) launch may have. With clusters, fewer may fit. On the CPU
-    /// it is the number of threads in the pool.
+    /// it is the number of threads in the pool, or 256 for a cooperative kernel that runs as PTX.
     #[track_caller]
     pub fn resident_blocks(&self, grid: Grid) -> Result<usize> {
         Call::run("Kernel::resident_blocks", |_| {
@@ -87,13 +87,26 @@ impl<S: Signature> Kernel<S> {
     }
 
     fn check_sizes(&self, declared: impl Iterator<Item = usize> + Clone) -> Outcome {
-        match self.sizes.as_deref() {
+        match self.interface.as_ref().map(|interface| &interface.sizes[..]) {
             Some(actual) if !declared.clone().eq(actual.iter().copied()) => {
                 let (kernel, declared) = (self.name.to_string(), declared.collect());
                 Err(ErrorKind::KernelSignature { kernel, declared, actual: actual.into() }.into())
             }
             _ => Ok(()),
         }
+    }
+
+    /// Fails if the code writes an input. For each of the code's parameters, `declared` has its number in the
+    /// signature, and whether it is an array that may only be read.
+    fn check_inputs(&self, declared: impl Iterator<Item = (usize, bool)>) -> Outcome {
+        let stores = self.interface.as_ref().map_or(&[][..], |interface| &interface.stores);
+        for ((parameter, is_input), store) in declared.zip(stores) {
+            if is_input && let Some(line) = store {
+                let (kernel, line) = (self.name.to_string(), line.clone());
+                return Err(ErrorKind::KernelWritesInput { kernel, parameter, line }.into());
+            }
+        }
+        Ok(())
     }
 
     /// For a [`Dynamic`] kernel, does at a launch what loading does for the others.
@@ -105,18 +118,19 @@ impl<S: Signature> Kernel<S> {
                 format!("they have {bytes} bytes, over {MOST_ARGUMENT_BYTES}"),
             ));
         }
-        self.check_sizes(list.passed_sizes())
+        self.check_sizes(list.passed_sizes())?;
+        self.check_inputs(list.passed_inputs())
     }
 }
 
 impl<S: Signature> Clone for Kernel<S> {
     fn clone(&self) -> Self {
-        let Self { device, name, function, sizes, .. } = self;
+        let Self { device, name, function, interface, .. } = self;
         Self {
             device: device.clone(),
             name: name.clone(),
             function: function.clone(),
-            sizes: sizes.clone(),
+            interface: interface.clone(),
             _signature: PhantomData,
         }
     }

@@ -102,6 +102,7 @@ impl<T> Sealed<(OutPaged<T>,)> for &mut PagedMut<'_, T> {}
 
 impl<T: Pod> Parameter for InPaged<T> {
     type Host<'a> = Blocks<'a, T>;
+    const IS_INPUT: bool = true;
 
     unsafe fn host<'a>(list: &ArgumentList, index: usize, at: &[usize]) -> Self::Host<'a> {
         // SAFETY: the list belongs to the launch, which is running for all of `'a`.

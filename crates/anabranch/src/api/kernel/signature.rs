@@ -44,6 +44,9 @@ pub trait Parameter: Sealed + 'static {
     const SIZE: Option<usize> = Some(size_of::<usize>());
     #[doc(hidden)]
     const IS_TABLE: bool = false;
+    /// Whether it is the address of an array that is only read.
+    #[doc(hidden)]
+    const IS_INPUT: bool = false;
 
     /// What a CPU body gets for argument `index`, given the address of each operand.
     ///
@@ -86,6 +89,7 @@ macro_rules! arrays {
 
         impl<T: Pod> Parameter for $parameter<T> {
             type Host<'a> = &'a $($mut)? [T];
+            const IS_INPUT: bool = matches!($mode, Mode::Read);
 
             unsafe fn host<'a>(list: &ArgumentList, index: usize, at: &[usize]) -> Self::Host<'a> {
                 let (operand, lens) = list.address(index);
@@ -141,6 +145,9 @@ pub trait Signature: Sealed<Accesses<'static>> + 'static {
     const SIZES: Option<&'static [Option<usize>]>;
     #[doc(hidden)]
     const HAS_TABLE: bool;
+    /// Each parameter's [`Parameter::IS_INPUT`], beside [`SIZES`](Self::SIZES).
+    #[doc(hidden)]
+    const INPUTS: &'static [bool] = &[];
 
     /// # Safety
     /// As for [`Parameter::host`].
@@ -164,6 +171,7 @@ macro_rules! tuples {
             type Host<'a> = ($($P::Host<'a>,)*);
             const SIZES: Option<&'static [Option<usize>]> = Some(&[$($P::SIZE),*]);
             const HAS_TABLE: bool = false $(|| $P::IS_TABLE)*;
+            const INPUTS: &'static [bool] = &[$($P::IS_INPUT),*];
 
             unsafe fn host<'a>(list: &ArgumentList, at: &[usize]) -> Self::Host<'a> {
                 // SAFETY: the caller's promise.

@@ -140,7 +140,7 @@ impl<const RANK: usize> TensorMap<RANK> {
 
 impl<'a, T> Mapped<'a, T> {
     fn push(self, mode: Mode, accesses: &mut Accesses<'a>, list: &mut ArgumentList) {
-        list.push_map::<T>(accesses.0.len(), self.0.len(), &self.1);
+        list.push_map::<T>(mode == Mode::Write, accesses.0.len(), self.0.len(), &self.1);
         accesses.0.push(self.0.read().with_mode(mode));
     }
 }

@@ -16,16 +16,16 @@ use crate::order::Bits;
 /// The partial sums of a dot product, which let it use vectors.
 const LANES: usize = 16;
 
-struct Sequence<'a> {
-    queries: usize,
-    keys: usize,
+pub(super) struct Sequence<'a> {
+    pub queries: usize,
+    pub keys: usize,
     /// Its row of the table, if the keys are in pages.
     pages: &'a [u32],
 }
 
 impl Sequence<'_> {
     /// The keys that a query sees.
-    fn visible(&self, shape: &AttentionShape, query: usize) -> Range<usize> {
+    pub fn visible(&self, shape: &AttentionShape, query: usize) -> Range<usize> {
         let end = match shape.causal {
             _ if query >= self.queries => 0,
             true => (self.keys + query + 1).saturating_sub(self.queries),
@@ -34,10 +34,23 @@ impl Sequence<'_> {
         if shape.window > 0 { end.saturating_sub(shape.window)..end } else { 0..end }
     }
 
-    fn pages_in_use(&self, shape: &AttentionShape) -> &[u32] {
+    /// The places in its row of the table that have the pages in use.
+    pub fn entries_in_use(&self, shape: &AttentionShape) -> Range<usize> {
         match shape.page_len {
-            0 => &[],
-            len => &self.pages[self.visible(shape, 0).start / len..self.keys.div_ceil(len)],
+            0 => 0..0,
+            len => self.visible(shape, 0).start / len..self.keys.div_ceil(len),
+        }
+    }
+
+    fn pages_in_use(&self, shape: &AttentionShape) -> &[u32] {
+        &self.pages[self.entries_in_use(shape)]
+    }
+
+    /// The place of a key among the tokens of the cache, for the sequence with this `index`.
+    pub fn token(&self, shape: &AttentionShape, index: usize, key: usize) -> usize {
+        match shape.page_len {
+            0 => index * shape.keys + key,
+            len => self.pages[key / len] as usize * len + key % len,
         }
     }
 }
@@ -47,7 +60,7 @@ impl Sequence<'_> {
 ///
 /// # Safety
 /// The queue contract for the lengths and the table, which last as long as the result.
-unsafe fn sequences<'a>(
+pub(super) unsafe fn sequences<'a>(
     shape: &AttentionShape,
     at: &[usize],
 ) -> (Vec<Option<Sequence<'a>>>, Vec<usize>) {
@@ -118,7 +131,7 @@ pub(super) unsafe fn attend<T: Real, C: Pod>(
     widen: impl Fn(C) -> f32 + Copy + Sync,
     out: &mut [T],
 ) {
-    let &AttentionShape { heads, key_heads, dim, page_len, .. } = shape;
+    let &AttentionShape { heads, key_heads, dim, .. } = shape;
     // SAFETY: the caller's promise.
     let (sequences, starts) = unsafe { sequences(shape, &at) };
     // SAFETY: the caller's promise, and each row that is asked for lies within its operand.
@@ -130,23 +143,16 @@ pub(super) unsafe fn attend<T: Real, C: Pod>(
     rows.for_each_init(Vec::new, |scores: &mut Vec<f32>, (number, out)| {
         let (query, head) = (number / heads, number % heads);
         let index = starts.partition_point(|&start| start <= query) - 1;
-        let (visible, pages) = match sequences.get(index) {
-            Some(Some(sequence)) => {
-                (sequence.visible(shape, query - starts[index]), sequence.pages)
-            }
+        let (sequence, visible) = match sequences.get(index) {
+            Some(Some(sequence)) => (sequence, sequence.visible(shape, query - starts[index])),
             Some(None) => return out.fill(T::narrow(f32::NAN)),
-            None => (0..0, &[][..]),
+            None => return out.fill(T::narrow(0.0)),
         };
         if visible.is_empty() {
             return out.fill(T::narrow(0.0));
         }
-        let place = |key: usize| {
-            let token = match page_len {
-                0 => index * shape.keys + key,
-                _ => pages[key / page_len] as usize * page_len + key % page_len,
-            };
-            token * key_heads + head / (heads / key_heads)
-        };
+        let place =
+            |key| sequence.token(shape, index, key) * key_heads + head / (heads / key_heads);
         // SAFETY: as above.
         let query = unsafe { slice::<T>(at[A] + number * dim * size_of::<T>(), dim) };
         scores.clear();

@@ -12,6 +12,7 @@ mod math;
 mod pages;
 mod ptx;
 mod queue;
+mod unset;
 
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, OnceLock};
@@ -21,7 +22,7 @@ pub(super) use graph::Graph;
 pub(super) use ptx::PtxKernel;
 pub(super) use queue::{Event, Queue};
 
-use super::{Kept, Pages};
+use super::{Interface, Kept, KernelSource, Pages};
 use crate::base::config::Config;
 use crate::base::cpu_pool::CpuPool;
 use crate::base::error::{Fault, Outcome, unsupported};
@@ -72,6 +73,11 @@ impl Cpu {
             true => Err(unsupported("a CPU device's kernel cannot wait for that device")),
             false => Ok(()),
         }
+    }
+
+    /// `None` if the kernel has neither source nor PTX.
+    pub fn load_ptx(&self, kernel: &KernelSource) -> Outcome<Option<(PtxKernel, Interface)>> {
+        self.machine.load(kernel, self.pages.marks.as_ref())
     }
 
     /// Runs a kernel in the pool, and turns its panic into an error.

@@ -3,18 +3,21 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::io::Write;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use anabranch_ptx::{Blocks, Fault, FaultKind, Kernel, Launch, LoadError, Module, Operand, Role};
+use anabranch_ptx::{
+    Blocks, Fault, FaultKind, Heap, Kernel, Launch, LoadError, Marks, Module, Operand,
+    RESIDENT_BLOCKS, Role, demangle,
+};
 use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::backend::arguments::{ArgumentKind, ArgumentList, BlockList};
 use crate::backend::cuda::{self, Builtins, Compiler, Launcher, Request, Target};
-use crate::backend::{BlockCopy, Builtin, Image, KernelSource};
-use crate::base::config::{Config, CpuKernels};
+use crate::backend::{BlockCopy, Builtin, Image, Interface, KernelSource, ptx_text};
+use crate::base::config::{Config, CpuChecks, CpuKernels};
 use crate::base::error::{Cause, ErrorKind, KernelMistake, Outcome, invalid, unsupported};
 use crate::base::grid::Grid;
 use crate::order::Bits;
@@ -24,16 +27,22 @@ const MOST_UNUSED: usize = 256;
 
 /// A kernel of the machine, with the name by which faults call it.
 pub(crate) struct PtxKernel {
-    name: Box<str>,
+    pub name: Box<str>,
     code: Kernel,
+    is_cooperative: bool,
     /// The sizes of its parameters.
-    pub sizes: Vec<usize>,
+    sizes: Vec<usize>,
 }
 
 /// One device's use of the PTX machine.
 pub(crate) struct Machine {
     /// Whether it also runs the kernels that have a body in Rust, and the built-ins.
     pub runs_all: bool,
+    pub checks: CpuChecks,
+    /// Whether it runs the built-ins, or has loaded a user's kernel.
+    is_in_use: AtomicBool,
+    /// What kernels take with `malloc`.
+    heap: Heap,
     compiler: Compiler,
     /// By the digest of their text, in the order in which they were last asked for.
     modules: Mutex<LruCache<[u8; 32], Arc<Module>>>,
@@ -45,8 +54,12 @@ pub(crate) struct Machine {
 
 impl Machine {
     pub fn new(config: &Config) -> Self {
+        let runs_all = config.cpu_kernels == CpuKernels::Ptx;
         Self {
-            runs_all: config.cpu_kernels == CpuKernels::Ptx,
+            runs_all,
+            checks: config.cpu_checks,
+            is_in_use: runs_all.into(),
+            heap: Heap::default(),
             compiler: Compiler::new(config.library_path.clone(), config.cache_dir.clone()),
             modules: Mutex::new(LruCache::unbounded()),
             builtins: OnceLock::new(),
@@ -55,8 +68,18 @@ impl Machine {
         }
     }
 
-    /// `None` if the kernel has neither source nor PTX.
-    pub fn load(&self, kernel: &KernelSource) -> Outcome<Option<PtxKernel>> {
+    /// Relaxed is enough: a launch is enqueued under a lock after its kernel was loaded, and a stale answer to
+    /// other work can only hide a mistake.
+    pub fn is_in_use(&self) -> bool {
+        self.is_in_use.load(Ordering::Relaxed)
+    }
+
+    /// `None` if the kernel has neither source nor PTX. `marks` are the device's.
+    pub(super) fn load(
+        &self,
+        kernel: &KernelSource,
+        marks: Option<&Marks>,
+    ) -> Outcome<Option<(PtxKernel, Interface)>> {
         let (text, symbol) = match kernel.image {
             Some(Image::Ptx(text)) => (text.to_owned(), None),
             Some(Image::Source(source)) => {
@@ -71,17 +94,25 @@ impl Machine {
             }
             _ => return Ok(None),
         };
-        let module = self.module(text).map_err(|error| refusal(kernel.name, error))?;
-        PtxKernel::new(&module, kernel.name, symbol.as_deref().unwrap_or(kernel.name)).map(Some)
+        let text = ptx_text::clean(kernel.name, &text)?.into_owned();
+        let module = self.module(text, marks).map_err(|error| refusal(kernel.name, error))?;
+        let symbol = symbol.as_deref().unwrap_or(kernel.name);
+        let loaded = PtxKernel::new(&module, kernel.name, symbol)?;
+        let interface = Interface::new(loaded.sizes.clone(), module.written_parameters(symbol));
+        self.is_in_use.store(true, Ordering::Relaxed);
+        Ok(Some((PtxKernel { is_cooperative: kernel.manner.is_cooperative, ..loaded }, interface)))
     }
 
-    fn module(&self, text: String) -> Result<Arc<Module>, LoadError> {
+    fn module(&self, text: String, marks: Option<&Marks>) -> Result<Arc<Module>, LoadError> {
         let (digest, mut modules) = (Sha256::digest(&text).into(), self.modules.lock());
         let module =
             modules.try_get_or_insert(digest, || Module::parse(text).map(Arc::new))?.clone();
         let unused = modules.iter().filter(|(_, module)| Arc::strong_count(module) == 1);
         for digest in unused.skip(MOST_UNUSED).map(|(digest, _)| *digest).collect::<Vec<_>>() {
-            modules.pop(&digest);
+            // Other memory may get the addresses of its variables.
+            if let (Some(old), Some(marks)) = (modules.pop(&digest), marks) {
+                old.variables().for_each(|one| marks.forget(one.address..one.address + one.bytes));
+            }
         }
         Ok(module)
     }
@@ -96,6 +127,7 @@ impl Machine {
         grid: &Grid,
         list: &ArgumentList,
         at: &[usize],
+        marks: Option<&Marks>,
     ) -> Outcome {
         let (mut arguments, mut operands) = (Vec::new(), Vec::new());
         for (parameter, argument) in list.all().iter().enumerate() {
@@ -112,7 +144,7 @@ impl Machine {
             let ((first, lens), size) = (list.address(parameter), argument.size as usize);
             match argument.kind {
                 ArgumentKind::Value => {}
-                ArgumentKind::Map => {
+                ArgumentKind::Map { .. } => {
                     return Err(unsupported("only a Rust body takes a tensor map on the CPU"));
                 }
                 ArgumentKind::Array { is_written } => {
@@ -139,7 +171,7 @@ impl Machine {
             }));
         }
         // SAFETY: these are the launch's operands, among which no write overlaps another.
-        unsafe { self.run(kernel, grid, &arguments, &operands) }
+        unsafe { self.run(kernel, grid, &arguments, &operands, marks) }
     }
 
     /// Runs a built-in as a GPU would, in the current pool.
@@ -199,6 +231,7 @@ impl Machine {
         grid: &Grid,
         arguments: &[&[u8]],
         operands: &[Operand],
+        marks: Option<&Marks>,
     ) -> Outcome {
         let print = |text: &str| {
             let mut out = std::io::stdout().lock();
@@ -210,6 +243,10 @@ impl Machine {
             shared_bytes: grid.shared_bytes(),
             arguments,
             operands,
+            is_cooperative: kernel.is_cooperative,
+            heap: Some(&self.heap),
+            finds_races: self.checks.races,
+            marks,
             shuffle: self.seed.as_ref().map(|seed| seed.fetch_add(1 << 32, Ordering::Relaxed)),
             print: Some(&print),
             ..Launch::default()
@@ -225,11 +262,24 @@ impl Machine {
 impl PtxKernel {
     fn new(module: &Arc<Module>, name: &str, symbol: &str) -> Outcome<Self> {
         let code = module.kernel(symbol).map_err(|error| refusal(name, error))?;
-        Ok(Self { name: name.into(), sizes: code.parameter_sizes(), code })
+        Ok(Self {
+            name: demangle(name).into(),
+            sizes: code.parameter_sizes(),
+            code,
+            is_cooperative: false,
+        })
     }
 
     /// Refuses what a GPU's driver would.
     pub fn check(&self, grid: &Grid) -> Outcome {
+        let blocks = grid.blocks().into_iter().fold(1, usize::saturating_mul);
+        if self.is_cooperative && blocks > RESIDENT_BLOCKS {
+            let reason = format!(
+                "kernel {} is cooperative, so it may have {RESIDENT_BLOCKS} blocks on the CPU, not {blocks}",
+                self.name
+            );
+            return Err(invalid("grid", reason));
+        }
         self.code
             .check_block(grid.threads(), grid.shared_bytes())
             .map_err(|reason| invalid("grid", reason))
@@ -250,6 +300,29 @@ fn block_sets(copy: &BlockCopy, operands: usize) -> Vec<[Bits; 2]> {
 struct BuiltinRun<'a> {
     machine: &'a Machine,
     operands: Vec<Operand<'a>>,
+}
+
+impl BuiltinRun<'_> {
+    /// Fails if `kernel` has left a byte that is not set.
+    fn check_results(&self, kernel: &PtxKernel, marks: &Marks) -> Outcome {
+        let mut written = self.operands.iter().filter(|operand| operand.is_written);
+        written.try_for_each(|&Operand { address, bytes, parameter, .. }| {
+            let Some((found, _)) = marks.first_unset(address..address + bytes, false) else {
+                return Ok(());
+            };
+            let offset = found - address;
+            Err(Box::new(ErrorKind::KernelFault {
+                kernel: kernel.name.to_string(),
+                mistake: KernelMistake::Unset,
+                description: format!("it left an unset value at offset {offset} of its result"),
+                parameter: Some(parameter),
+                offset: i64::try_from(offset).ok(),
+                block: None,
+                thread: None,
+                line: None,
+            }))
+        })
+    }
 }
 
 impl Launcher for BuiltinRun<'_> {
@@ -280,8 +353,12 @@ impl Launcher for BuiltinRun<'_> {
             std::slice::from_raw_parts(pointer.cast(), size)
         };
         let arguments: Vec<_> = parameters.iter().zip(&kernel.sizes).map(bytes).collect();
+        // The device marks a built-in's results itself. With marks of its own, by which all its inputs are set,
+        // the kernel is checked only for the unset values in its shared and local memory.
+        let marks = self.machine.checks.unset.then(Marks::default);
         // SAFETY: the operands are those of the built-in, whose turn has come.
-        unsafe { self.machine.run(kernel, grid, &arguments, &self.operands) }
+        unsafe { self.machine.run(kernel, grid, &arguments, &self.operands, marks.as_ref())? };
+        marks.map_or(Ok(()), |marks| self.check_results(kernel, &marks))
     }
 }
 
@@ -312,7 +389,9 @@ fn blame(kernel: &str, fault: Fault) -> Cause {
         FaultKind::Misaligned => KernelMistake::Misaligned,
         FaultKind::Barrier => KernelMistake::Barrier,
         FaultKind::Assertion => KernelMistake::Assertion,
-        FaultKind::Race | FaultKind::Unset | FaultKind::Other => KernelMistake::Other,
+        FaultKind::Race => KernelMistake::Race,
+        FaultKind::Unset => KernelMistake::Unset,
+        FaultKind::Other => KernelMistake::Other,
     };
     Box::new(ErrorKind::KernelFault {
         kernel: kernel.into(),

@@ -70,7 +70,8 @@ impl Queue {
         self.push_operations(1, task)
     }
 
-    /// Enqueues a task that does so many operations.
+    /// Enqueues a task that does so many operations. One that does none is a part of the next task, since
+    /// nothing can wait for it alone.
     pub(super) fn push_operations(
         &self,
         count: u64,
@@ -84,7 +85,7 @@ impl Queue {
             worker.spawn(move || shared.work()).map_err(|error| system("start a worker", error))?;
         }
         (state.has_worker, state.stopping) = (true, false);
-        if let Some(delay) = state.dice.as_mut().and_then(Dice::delay) {
+        if let Some(delay) = state.dice.as_mut().filter(|_| count > 0).and_then(Dice::delay) {
             let earlier = state.pushed;
             state.delays.push_back((earlier, Instant::now() + delay));
         }
@@ -173,7 +174,9 @@ impl Shared {
                 self.arrived.wait(&mut state);
                 continue;
             };
-            self.delay(&mut state);
+            if count > 0 {
+                self.delay(&mut state);
+            }
             drop(state);
             // A task owns users' values, whose destructors may panic; waiters must not hang then.
             let run = AssertUnwindSafe(move || {

@@ -29,7 +29,7 @@ impl Queue {
                 Operation::RaiseFlag(..) => return Err(mixed()),
                 Operation::RecordTime(ref timer) => self.record(timer.0.0.cuda()?)?,
                 // Given two host addresses, the driver would block until it had done the copy itself.
-                Operation::Copy { bytes, both_pinned: true } => {
+                Operation::Copy { bytes, both_pinned: true, .. } => {
                     self.copy_by_kernel(at[0], at[1], bytes)?;
                 }
                 Operation::Copy { bytes, .. } => self.copy(at[0], at[1], bytes)?,

@@ -1,25 +1,29 @@
 //! Loads a user's kernel from source, PTX, a binary or another library's handle.
 
+use std::ffi::CString;
 use std::ptr::with_exposed_provenance_mut;
 
 use super::compiler::{Request, Summary, Target, c_string};
+use super::module::Module;
 use super::sys::Handle;
 use super::sys::driver::CUDA_ERROR_INVALID_VALUE;
 use super::{Context, Function, Gpu, Queue};
-use crate::backend::{Image, KernelSource};
-use crate::base::error::Outcome;
+use crate::backend::{Image, Interface, KernelSource, ptx_text};
+use crate::base::error::{ErrorKind, Outcome, unsupported};
 
 impl Gpu {
-    /// Also gives the size of each of the kernel's parameters, if that can be known.
+    /// Also gives the kernel's interface, if that can be known.
     pub fn load_kernel(
         &self,
         kernel: &KernelSource,
         image: Image,
-    ) -> Outcome<(Function, Option<Vec<usize>>)> {
+    ) -> Outcome<(Function, Option<Interface>)> {
         let (context, name) = (self.context(), kernel.name);
-        let load = |image: &[u8], symbol: &str| {
+        let load = |image: &[u8], symbol: &str, summary: &Summary| {
             // SAFETY: NVRTC's output is whole, PTX gets a terminator, and whoever gave a binary vouched for it.
-            context.function(&unsafe { context.module(name, image)? }, symbol)
+            let original = || unsafe { context.module(name, image) };
+            let coherent = context.coherent_module(kernel, symbol, summary)?;
+            context.function(&coherent.map_or_else(original, Ok)?, symbol)
         };
         let (function, symbol, summary) = match image {
             Image::Source(source) => {
@@ -31,14 +35,21 @@ impl Gpu {
                 };
                 let compiled = self.compiler.compile(&request)?;
                 let symbol = compiled.symbol.unwrap_or_else(|| name.into());
-                (load(&compiled.image, &symbol)?, symbol, compiled.summary)
+                (load(&compiled.image, &symbol, &compiled.summary)?, symbol, compiled.summary)
             }
             Image::Ptx(text) => {
-                // Starting with a space, the text cannot pass for one of the binary formats.
-                let ptx = c_string("PTX", &format!(" {}", text.trim_start_matches('\u{feff}')))?;
-                (load(ptx.as_bytes_with_nul(), name)?, name.into(), Summary::of(text))
+                let text = ptx_text::clean(name, text)?;
+                let summary = Summary::of(&text, Some(name));
+                (
+                    load(terminated(&text)?.as_bytes_with_nul(), name, &summary)?,
+                    name.into(),
+                    summary,
+                )
             }
-            Image::Binary(bytes) => (load(bytes, name)?, name.into(), Summary::unknown()),
+            Image::Binary(bytes) => {
+                let summary = Summary::unknown();
+                (load(bytes, name, &summary)?, name.into(), summary)
+            }
             Image::Function(address) => {
                 // SAFETY: whoever gave the handle vouched for it.
                 let function =
@@ -50,11 +61,11 @@ impl Gpu {
             context.expect_printing();
             let _ = self.printer.set(Queue::new(context, false)?);
         }
-        let sizes = match summary.signatures.into_iter().find(|(name, _)| *name == symbol) {
-            Some((_, sizes)) => Some(sizes),
-            None => context.parameter_sizes(&function)?,
+        let interface = match summary.entries.into_iter().find(|entry| entry.symbol == symbol) {
+            Some(entry) => Some(entry.interface),
+            None => context.parameter_sizes(&function)?.map(|all| Interface::new(all, Vec::new())),
         };
-        Ok((function, sizes))
+        Ok((function, interface))
     }
 
     /// The driver writes out what kernels have printed when a stream is synchronised, but not when work
@@ -64,13 +75,43 @@ impl Gpu {
     }
 }
 
-impl Summary {
-    fn unknown() -> Self {
-        Self { prints: true, signatures: Vec::new() }
-    }
+/// Starting with a space, the text cannot pass for one of the binary formats.
+fn terminated(ptx: &str) -> Outcome<CString> {
+    c_string("PTX", &format!(" {ptx}"))
 }
 
 impl Context {
+    /// Loads the [coherent](Summary::coherent) form of a module, if it has one. All its kernels take that form,
+    /// so that they share its variables. But only one that starts early needs it.
+    fn coherent_module(
+        &self,
+        kernel: &KernelSource,
+        symbol: &str,
+        summary: &Summary,
+    ) -> Outcome<Option<Module>> {
+        let Some(ptx) = &summary.coherent else { return Ok(None) };
+        let is_needed = kernel.manner.starts_early
+            && summary.entries.iter().any(|entry| entry.symbol == symbol && entry.has_late_loads);
+        // SAFETY: the image is terminated text.
+        let cause = match unsafe { self.module(kernel.name, terminated(ptx)?.as_bytes_with_nul()) }
+        {
+            Ok(module) => return Ok(Some(module)),
+            Err(cause) => cause,
+        };
+        let is_unreadable = matches!(*cause, ErrorKind::Compile { .. } | ErrorKind::Driver { .. })
+            && !self.may_lack_memory(&cause);
+        match kernel.image {
+            Some(Image::Source(_)) if is_unreadable && !is_needed => Ok(None),
+            Some(Image::Source(_)) if is_unreadable => Err(unsupported(format!(
+                "kernel {} starts early, and after its wait it reads through the non-coherent cache, which \
+                 can give old values. Drop `__restrict__` and `__ldg` from those reads, or use an NVRTC no \
+                 newer than the driver, which cannot read our corrected PTX: {cause}",
+                kernel.name
+            ))),
+            _ => Err(cause),
+        }
+    }
+
     /// Asks the driver, which can tell from 12.4 on. The list ends with a call that fails, and
     /// compute-sanitizer reports that, so this is only for code whose PTX is not at hand.
     fn parameter_sizes(&self, function: &Function) -> Outcome<Option<Vec<usize>>> {

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use super::{
-    Config, CpuKernels, DeviceSelector, MAX_THREADS, MemoryLimit, StreamMerge, Tuning, Without,
-    setting,
+    Config, CpuChecks, CpuKernels, DeviceSelector, MAX_THREADS, MemoryLimit, StreamMerge, Tuning,
+    Without, setting,
 };
 use crate::base::error::{Call, Outcome, Result};
 
@@ -26,6 +26,7 @@ impl Config {
     /// | `ANABRANCH_AUTO_GRAPHS`, `ANABRANCH_DEBUG_SYNC`, `ANABRANCH_CHECK_KERNELS` | `1`, `true`, `on`, `yes` or their opposites |
     /// | `ANABRANCH_HOSTILE_SCHEDULE` | a seed from 0 to 2⁶⁴ − 1, or `off` |
     /// | `ANABRANCH_CPU_KERNELS` | `rust`, `ptx` |
+    /// | `ANABRANCH_CPU_CHECKS` | `all`, or some of `bounds,races,unset` |
     /// | `ANABRANCH_WITHOUT` | `none`, or some of `virtual-memory,stream-memory-ops,bf16,peer-access` |
     #[track_caller]
     pub fn from_env() -> Result<Self> {
@@ -77,6 +78,8 @@ impl Config {
                 _ => None,
             },
         )?;
+        let checks = "all, or some of bounds, races and unset, separated by commas";
+        env.set(&mut config.cpu_checks, "ANABRANCH_CPU_CHECKS", checks, cpu_checks)?;
         let features = "none, or some of virtual-memory, stream-memory-ops, bf16 and peer-access, \
             separated by commas";
         env.set(&mut config.without, "ANABRANCH_WITHOUT", features, without)?;
@@ -149,6 +152,20 @@ fn merge(text: &str) -> Option<StreamMerge> {
         }
     }
     Some(merge)
+}
+
+fn cpu_checks(text: &str) -> Option<CpuChecks> {
+    let mut checks = CpuChecks::BOUNDS;
+    for word in text.split(',').map(str::trim) {
+        match word {
+            "all" => checks = CpuChecks::ALL,
+            "bounds" => {}
+            "races" => checks.races = true,
+            "unset" => checks.unset = true,
+            _ => return None,
+        }
+    }
+    Some(checks)
 }
 
 fn without(text: &str) -> Option<Without> {
@@ -248,9 +265,26 @@ mod tests {
             ("ANABRANCH_DEBUG_SYNC", "2", "true"),
             ("ANABRANCH_HOSTILE_SCHEDULE", "-1", "seed"),
             ("ANABRANCH_CPU_KERNELS", "cuda", "ptx"),
+            ("ANABRANCH_CPU_CHECKS", "none", "bounds"),
+            ("ANABRANCH_CPU_CHECKS", "races,,unset", "bounds"),
         ] {
             let message = read(&[(name, value)]).unwrap_err().to_string();
             assert!([name, value, accepted].iter().all(|part| message.contains(part)), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_checks_of_the_cpu_are_those_that_are_listed() {
+        for (value, races, unset) in [
+            ("", true, true),
+            ("All", true, true),
+            (" BOUNDS\r", false, false),
+            ("races", true, false),
+            ("bounds , Unset", false, true),
+            ("unset,races,bounds", true, true),
+        ] {
+            let checks = read(&[("ANABRANCH_CPU_CHECKS", value)]).unwrap().cpu_checks;
+            assert_eq!(checks, CpuChecks { races, unset }, "{value}");
         }
     }
 

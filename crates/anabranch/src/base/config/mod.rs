@@ -97,6 +97,30 @@ pub enum CpuKernels {
     Ptx,
 }
 
+/// What the CPU device looks for when it runs PTX. Bounds, alignment and barriers are always checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct CpuChecks {
+    /// Races among a launch's threads, in shared and global memory.
+    pub races: bool,
+    /// Values that were never set, once they decide a branch or an address, or once a result that was computed
+    /// from them reaches the host.
+    pub unset: bool,
+}
+
+impl CpuChecks {
+    /// Every check, which is the default.
+    pub const ALL: Self = Self { races: true, unset: true };
+    /// Only those that are always made, which is the fastest.
+    pub const BOUNDS: Self = Self { races: false, unset: false };
+}
+
+impl Default for CpuChecks {
+    fn default() -> Self {
+        Self::ALL
+    }
+}
+
 /// Settings for [`Device::open`](crate::Device::open).
 ///
 /// Start from [`Config::default`] or [`Config::from_env`], then set fields.
@@ -160,6 +184,8 @@ pub struct Config {
     pub hostile_schedule: Option<u64>,
     /// Which of a kernel's two kinds of code the CPU device prefers. A GPU ignores it.
     pub cpu_kernels: CpuKernels,
+    /// The mistakes that the CPU device looks for in the code for a GPU. A GPU ignores it.
+    pub cpu_checks: CpuChecks,
     /// The features of the hardware that are left unused, for tests.
     pub without: Without,
 }
@@ -187,6 +213,7 @@ impl Default for Config {
             track_arrays: false,
             hostile_schedule: None,
             cpu_kernels: CpuKernels::Rust,
+            cpu_checks: CpuChecks::ALL,
             without: Without::default(),
         }
     }

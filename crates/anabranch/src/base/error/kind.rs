@@ -148,6 +148,19 @@ pub enum ErrorKind {
         /// The size of each parameter in the compiled code.
         actual: Vec<usize>,
     },
+    /// A kernel's code writes through a parameter that is declared or given as one that it only reads.
+    #[error(
+        "kernel {kernel} writes parameter {parameter} at {line}, but may only read it; declare it as written"
+    )]
+    #[non_exhaustive]
+    KernelWritesInput {
+        /// The kernel's name.
+        kernel: String,
+        /// Counted from 0 in the kernel's signature.
+        parameter: usize,
+        /// The place of a store, such as `<source>:12` or `PTX line 40`.
+        line: String,
+    },
     /// A kernel's CPU body or a host function panicked. Like a fault on a GPU, this ends all work on the device.
     #[error("kernel {kernel} panicked: {message}")]
     #[non_exhaustive]

@@ -16,4 +16,9 @@ pub enum KernelMistake {
     Assertion,
     /// Anything else, such as a stack overflow or a call through a bad pointer.
     Other,
+    /// Two of its threads touched the same bytes, one of them wrote, and nothing ordered the two.
+    Race,
+    /// A value that was never set decided a branch or an address, or a result that was computed from one
+    /// reached the host.
+    Unset,
 }

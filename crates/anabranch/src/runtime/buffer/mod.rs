@@ -19,6 +19,7 @@ pub(crate) use paging::{Choice, Paging, Selection};
 
 use super::DeviceCore;
 use super::memory::{ALIGNMENT, Block, Bounds, User};
+use crate::backend::{NewMemory, Unmarked};
 use crate::base::error::{Call, Outcome};
 use crate::base::memory::Space;
 use crate::base::sync::{AtomicBool, AtomicUsize, Mutex, Rank};
@@ -43,6 +44,8 @@ pub(crate) struct Buffer {
     is_aliased: AtomicBool,
     /// See [`serial`](Self::serial).
     serial: OnceLock<u64>,
+    /// See [`unmarked`](Self::unmarked).
+    new_memory: OnceLock<Arc<NewMemory>>,
     state: Mutex<State>,
 }
 
@@ -130,6 +133,7 @@ impl Buffer {
             is_exposed: false.into(),
             is_aliased: AtomicBool::new(false),
             serial: OnceLock::new(),
+            new_memory: OnceLock::new(),
             state: Mutex::new(Rank::Buffer, state),
         }
     }
@@ -216,6 +220,18 @@ impl Buffer {
     pub(super) fn serial(&self) -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         *self.serial.get_or_init(|| NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Its usable bytes, unless they have all been marked as unset by now. Pinned and foreign memory counts as
+    /// set. The buffer has its address.
+    pub(super) fn unmarked(&self) -> Option<Unmarked> {
+        if self.space == Space::Pinned || matches!(self.source, Source::Foreign) {
+            return None;
+        }
+        let address = self.address_if_any();
+        let memory = self.new_memory.get_or_init(|| Arc::new(NewMemory::at(address)));
+        let end = address + self.usable_bytes();
+        (!memory.is_marked_to(end)).then(|| Unmarked { memory: memory.clone(), end })
     }
 
     pub fn name(&self) -> Option<Arc<str>> {

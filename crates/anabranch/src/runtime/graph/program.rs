@@ -16,7 +16,7 @@ use crate::base::error::{Call, ErrorKind, Label, Outcome};
 use crate::base::memory::Space;
 use crate::base::sync::{Mutex, Rank};
 use crate::order::Rule;
-use crate::runtime::recording::{Recording, Step, Tape};
+use crate::runtime::recording::{Recording, Step, Tape, Use};
 use crate::runtime::{Access, Buffer, StreamCore};
 
 pub(crate) struct Program {
@@ -174,11 +174,20 @@ impl Program {
         let starts: Vec<usize> =
             self.slots.iter().zip(&self.schedule.offsets).map(start).collect::<Outcome<_>>()?;
         let operations = Vec::from_iter(self.steps.iter().map(|step| with_blocks(step, &choices)));
+        let follows_unset = self.arena.device().backend().capabilities().follows_unset;
+        // An empty use follows nothing, not even the earlier users of the temporary's place.
+        let temporary = |one: &Use| match self.slots[one.buffer] {
+            Slot::Temporary(bytes) if follows_unset && !one.range.is_empty() => {
+                Some((one.buffer, starts[one.buffer]..starts[one.buffer] + bytes))
+            }
+            _ => None,
+        };
         let nodes = self.steps.iter().zip(&operations).zip(&self.schedule.predecessors);
         let nodes = nodes.map(|((step, operation), before)| Node {
             operation,
             addresses: step.uses.iter().map(|one| starts[one.buffer] + one.range.start).collect(),
             predecessors: if Rule::GraphEdge.holds() { before } else { &[] },
+            temporaries: step.uses.iter().filter_map(temporary).collect(),
         });
         let (device, nodes) = (self.arena.device(), nodes.collect::<Vec<_>>());
         let build = || match &self.progress {
@@ -202,6 +211,10 @@ fn with_blocks<'a>(step: &'a Step, choices: &Choices) -> Cow<'a, Operation> {
         match operation.to_mut() {
             Operation::Launch(launch) => {
                 launch.arguments.set_blocks(operand, choice.used.words(), choice.written.words());
+            }
+            Operation::HostFunction(function) => {
+                *function =
+                    Shared::new(function.with_blocks(operand, &choice.used, &choice.written));
             }
             Operation::Library { blocks: Some(blocks), .. } => {
                 let mut all = blocks.to_vec();

@@ -25,7 +25,7 @@ impl Progress {
     pub fn build(&self, backend: &Backend, nodes: &[Node]) -> Outcome<Executable> {
         let mark = |place| {
             let running = self.0.clone();
-            Operation::host_function("debug_sync", move |_| {
+            Operation::host_function("debug_sync", Vec::new(), move |_| {
                 running.store(place, Ordering::Relaxed);
                 Ok(())
             })
@@ -35,10 +35,13 @@ impl Progress {
         let link = |place: usize| {
             let predecessors = &places[place.saturating_sub(1)..place];
             match nodes.get(place / 2).filter(|_| place % 2 == 1) {
-                Some(node) => Node { addresses: node.addresses.clone(), predecessors, ..*node },
-                None => {
-                    Node { operation: &marks[place / 2], addresses: [][..].into(), predecessors }
-                }
+                Some(node) => Node { predecessors, ..node.clone() },
+                None => Node {
+                    operation: &marks[place / 2],
+                    addresses: [][..].into(),
+                    predecessors,
+                    temporaries: Vec::new(),
+                },
             }
         };
         backend.build(&Vec::from_iter((0..=places.len()).map(link)))

@@ -183,7 +183,11 @@ impl Tape {
             let copy = |from: &Use, to: &Use| Step {
                 name: "copy".into(),
                 location: step.location,
-                operation: Operation::Copy { bytes: from.range.len(), both_pinned: false },
+                operation: Operation::Copy {
+                    bytes: from.range.len(),
+                    both_pinned: false,
+                    offset: from.range.start,
+                },
                 uses: vec![Use { write: false, ..from.clone() }, Use { write: true, ..to.clone() }],
                 paged: Vec::new(),
                 berthed: Vec::new(),

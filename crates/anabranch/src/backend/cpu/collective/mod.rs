@@ -44,6 +44,10 @@ impl Member {
         id
     }
 
+    pub(super) fn ranks(&self) -> usize {
+        self.seat.size
+    }
+
     pub fn is_cpu_id(id: &Id) -> bool {
         id.starts_with(ID_PREFIX)
     }

@@ -3,24 +3,30 @@
 mod fingerprint;
 mod headers;
 mod nvrtc;
+mod summary;
 
 use std::path::PathBuf;
 
 pub(super) use nvrtc::c_string;
 #[cfg(test)]
 pub(super) use nvrtc::{Program, compile};
+pub(super) use summary::Summary;
 
 use super::disk_cache::DiskCache;
 use super::libraries::{self, Loaded};
 use super::sys::nvrtc::Nvrtc;
 use super::sys::text;
+use crate::backend::ptx_text;
 use crate::base::error::{ErrorKind, Outcome};
+
+/// The version of the format of the cache's entries, which is a part of their keys.
+const FORMAT: u32 = 2;
 
 /// What source is compiled for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target {
     Gpu(libraries::Target),
-    /// The PTX of an A100, with the lines of the source. It has `bf16`, and every NVRTC writes it.
+    /// The PTX of an A100, which has `bf16`. Every NVRTC writes it.
     Cpu,
 }
 
@@ -38,23 +44,8 @@ pub(crate) struct Compiled {
     pub image: Vec<u8>,
     /// The symbol of the kernel, if that was named by an expression.
     pub symbol: Option<String>,
+    /// It is empty for the CPU, which reads the PTX itself.
     pub summary: Summary,
-}
-
-/// What the PTX says of a module, and a cubin does not.
-#[derive(Clone, Default)]
-pub(crate) struct Summary {
-    /// Whether it calls `printf`.
-    pub prints: bool,
-    /// The name of each kernel, and the sizes of its parameters. It is empty if the PTX cannot be read.
-    pub signatures: Vec<(String, Vec<usize>)>,
-}
-
-impl Summary {
-    pub fn of(ptx: &str) -> Self {
-        let signatures = anabranch_ptx::signatures(ptx).unwrap_or_default();
-        Self { prints: ptx.is_empty() || ptx.contains("vprintf"), signatures }
-    }
 }
 
 pub(crate) struct Compiler {
@@ -88,7 +79,7 @@ impl Compiler {
         };
         let Request { source, target, .. } = request;
         let key = format!(
-            "{:?} {target:?} {options:?} {expression:?} {included} {source}",
+            "{FORMAT} {:?} {target:?} {options:?} {expression:?} {included} {source}",
             nvrtc.version
         );
         if let Some((_, compiled)) =
@@ -113,16 +104,16 @@ impl Compiler {
     }
 }
 
-/// The options that choose the architecture, unless the user's do.
+/// The options that choose the architecture and record the lines of the source, unless the user's do.
 fn target_options(nvrtc: &'static Loaded<Nvrtc>, request: &Request) -> Outcome<Vec<String>> {
-    let given = |names: [&str; 2]| {
+    let given = |names: &[&str]| {
         request
             .options
             .iter()
             .any(|option| names.iter().any(|name| option.trim_start().starts_with(name)))
     };
     let mut options = Vec::new();
-    if !given(["-arch", "--gpu-architecture"]) {
+    if !given(&["-arch", "--gpu-architecture"]) {
         options.push(match request.target {
             Target::Gpu(gpu) => {
                 nvrtc::architecture(nvrtc, (10 * gpu.capability.0 + gpu.capability.1) as _)?
@@ -130,7 +121,7 @@ fn target_options(nvrtc: &'static Loaded<Nvrtc>, request: &Request) -> Outcome<V
             Target::Cpu => "--gpu-architecture=compute_80".into(),
         });
     }
-    if matches!(request.target, Target::Cpu) && !given(["-lineinfo", "--generate-line-info"]) {
+    if !given(&["-lineinfo", "--generate-line-info", "-G", "--device-debug"]) {
         options.push("--generate-line-info".into());
     }
     // NVRTC would start the driver for a cache of its own, and a forked child could not use a GPU then.
@@ -170,7 +161,10 @@ fn compile_with_headers(
             })?
         }
     };
-    let summary = Summary::of(&text(&output.ptx));
+    let summary = match request.target {
+        Target::Gpu(_) => Summary::of(&ptx_text::clean(request.kernel, &text(&output.ptx))?, None),
+        Target::Cpu => Summary::default(),
+    };
     let is_ptx = matches!(request.target, Target::Cpu) || output.cubin.is_empty();
     Ok(Compiled {
         image: if is_ptx { output.ptx } else { output.cubin },
@@ -179,25 +173,18 @@ fn compile_with_headers(
     })
 }
 
-/// An entry of the cache is a line for the symbol, one for `prints` and one for each signature, then a
-/// zero and the image.
+/// An entry of the cache is a line for the symbol, the summary, a zero and the image.
 fn encode(Compiled { image, symbol, summary }: &Compiled) -> Vec<u8> {
-    let mut heading = format!("{}\n{}\n", symbol.as_deref().unwrap_or_default(), summary.prints);
-    for (name, sizes) in &summary.signatures {
-        heading += &(sizes.iter().fold(name.clone(), |line, size| format!("{line} {size}")) + "\n");
-    }
+    let heading = format!("{}\n{}", symbol.as_deref().unwrap_or_default(), summary.encode());
     [heading.as_bytes(), &[0], image].concat()
 }
 
 fn decode(entry: &[u8]) -> Option<Compiled> {
     let end = entry.iter().position(|&byte| byte == 0)?;
-    let mut lines = std::str::from_utf8(&entry[..end]).ok()?.lines();
-    let symbol = Some(lines.next()?.to_owned()).filter(|symbol| !symbol.is_empty());
-    let prints = lines.next()?.parse().ok()?;
-    let signature = |line: &str| {
-        let mut words = line.split(' ');
-        Some((words.next()?.into(), words.map(|size| size.parse().ok()).collect::<Option<_>>()?))
-    };
-    let summary = Summary { prints, signatures: lines.map(signature).collect::<Option<_>>()? };
-    Some(Compiled { image: entry[end + 1..].to_vec(), symbol, summary })
+    let (symbol, summary) = std::str::from_utf8(&entry[..end]).ok()?.split_once('\n')?;
+    Some(Compiled {
+        image: entry[end + 1..].to_vec(),
+        symbol: (!symbol.is_empty()).then(|| symbol.into()),
+        summary: Summary::decode(summary)?,
+    })
 }

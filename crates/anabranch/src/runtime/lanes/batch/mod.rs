@@ -20,7 +20,7 @@ pub(in crate::runtime) use flusher::Flusher;
 
 use super::guard::add;
 use super::{Lane, Lanes, RecordedEvent};
-use crate::backend::{Operation, Step};
+use crate::backend::{Operation, Step, Unmarked};
 use crate::base::sync::{MutexGuard, poll_until};
 use crate::order::{Clock, Stamp};
 
@@ -48,6 +48,7 @@ pub(in crate::runtime) struct Offer<'a> {
     pub operation: &'a Operation,
     pub pattern: u64,
     pub addresses: &'a [usize],
+    pub unmarked: &'a [Unmarked],
     /// The size of its operands, if other lanes may come to wait for it.
     pub bytes: usize,
     /// `None` if it must be enqueued at once.
@@ -170,7 +171,7 @@ impl Batcher<'_> {
             return Answer::Declined(is_expected.then_some(self.batch.first));
         }
         let (operation, addresses) = (offer.operation.clone(), offer.addresses.into());
-        self.batch.held.push(Step { operation, addresses });
+        self.batch.held.push(Step { operation, addresses, unmarked: offer.unmarked.into() });
         lane.issued.store(number, Ordering::Release);
         if self.batch.runs.is_complete() {
             self.end_run();
