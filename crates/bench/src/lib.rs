@@ -12,13 +12,14 @@ mod issue;
 mod models;
 mod new_shapes;
 mod ptx;
+pub mod ptx_kernels;
 mod server;
 mod timing;
 mod tiny;
 mod training;
 mod transfer;
 
-use anabranch::{Config, Tuning};
+use anabranch::{Config, CpuChecks, Tuning};
 use anyhow::Result;
 pub use awkward::AWKWARD_ROWS;
 use eager::Passes;
@@ -28,6 +29,7 @@ pub use issue::{
 };
 pub use models::resnet50_memory;
 pub use new_shapes::new_shapes;
+use ptx_kernels::Work;
 pub use server::{Pass, SERVER_ROWS, Served, serve, swapping};
 pub use timing::{Sampler, medians, noise, sampler, sampler_on_threads};
 pub use tiny::{TINY_LEN, TINY_SOURCE, check_tiny};
@@ -53,8 +55,21 @@ pub fn with_tuning(mut config: Config, tuning: Tuning) -> Config {
     config
 }
 
-/// This row needs NVRTC, and so runs only if it is named.
-pub const PTX_ROW: Row = Row { name: "ptx_million", prepare: ptx::instructions };
+/// These rows run on the CPU and need NVRTC, so they run only if they are named.
+pub const PTX_ROWS: &[Row] = &[
+    Row { name: "ptx_million", prepare: ptx::instructions },
+    Row { name: "ptx_scale_bounds", prepare: |config| Work::Scale.ours(config, CpuChecks::BOUNDS) },
+    Row { name: "ptx_scale_all", prepare: |config| Work::Scale.ours(config, CpuChecks::ALL) },
+    Row { name: "ptx_silu_bounds", prepare: |config| Work::Silu.ours(config, CpuChecks::BOUNDS) },
+    Row { name: "ptx_silu_all", prepare: |config| Work::Silu.ours(config, CpuChecks::ALL) },
+    Row {
+        name: "ptx_reduce_bounds",
+        prepare: |config| Work::Reduce.ours(config, CpuChecks::BOUNDS),
+    },
+    Row { name: "ptx_reduce_all", prepare: |config| Work::Reduce.ours(config, CpuChecks::ALL) },
+    Row { name: "ptx_tiled_bounds", prepare: |config| Work::Tiled.ours(config, CpuChecks::BOUNDS) },
+    Row { name: "ptx_tiled_all", prepare: |config| Work::Tiled.ours(config, CpuChecks::ALL) },
+];
 
 /// The usual rows, in the order in which they are reported.
 pub const ROWS: &[Row] = &[

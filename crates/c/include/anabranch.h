@@ -101,6 +101,9 @@ typedef struct anabranch_range anabranch_range;
 // what it uses or read what it writes.
 typedef struct anabranch_stream anabranch_stream;
 
+// ANABRANCH_MISTAKE_NONE or another ANABRANCH_MISTAKE. Later versions may add more.
+typedef int32_t anabranch_mistake;
+
 // ANABRANCH_OK or an ANABRANCH_ERROR. Later versions may add errors.
 typedef int32_t anabranch_status;
 
@@ -302,6 +305,33 @@ typedef struct anabranch_matmul_desc {
 // A bug in Anabranch.
 #define ANABRANCH_ERROR_INTERNAL 15
 
+// The failure was not a kernel's mistake.
+#define ANABRANCH_MISTAKE_NONE 0
+
+// A kernel went outside an operand or a variable.
+#define ANABRANCH_MISTAKE_OUT_OF_BOUNDS 1
+
+// A kernel wrote memory that it may only read.
+#define ANABRANCH_MISTAKE_READ_ONLY 2
+
+// A kernel used an address that is no multiple of the size of the access.
+#define ANABRANCH_MISTAKE_MISALIGNED 3
+
+// Not all the threads reached a barrier, shuffle or vote.
+#define ANABRANCH_MISTAKE_BARRIER 4
+
+// An assert failed, or a kernel ran a trap.
+#define ANABRANCH_MISTAKE_ASSERTION 5
+
+// Two threads touched the same bytes, one of them wrote, and nothing ordered the two.
+#define ANABRANCH_MISTAKE_RACE 6
+
+// An unset value decided a branch or an address, or a result computed from one reached the host.
+#define ANABRANCH_MISTAKE_UNSET 7
+
+// A kernel made any other mistake.
+#define ANABRANCH_MISTAKE_OTHER 8
+
 // A new stream.
 #define ANABRANCH_STREAM_NEW 0
 
@@ -356,6 +386,9 @@ const char *anabranch_version(void);
 
 // Describes this thread's latest failure. The text is never null, and lasts until the thread's next call.
 const char *anabranch_error_message(void);
+
+// The kind of mistake behind this thread's latest failure, if that was an ANABRANCH_ERROR_KERNEL.
+anabranch_mistake anabranch_error_mistake(void);
 
 // Returns `status`. If that is this thread's latest failure, its message now starts with the file and line.
 anabranch_status anabranch_locate(anabranch_status status, const char *file, int line);
@@ -514,7 +547,8 @@ anabranch_status anabranch_kernel_load(const struct anabranch_device *device,
 anabranch_status anabranch_kernel_free(struct anabranch_kernel *kernel);
 
 // Runs a kernel, which must touch no memory but its arguments, and write only those that say so. Their
-// number and sizes are checked against the code, which for a `function` needs CUDA 12.4.
+// number and sizes are checked against the code, which for a `function` needs CUDA 12.4. Source or PTX that is
+// certain to write an argument which is only read is refused.
 anabranch_status anabranch_launch(const struct anabranch_stream *stream,
                                   const struct anabranch_kernel *kernel,
                                   const struct anabranch_grid *grid,

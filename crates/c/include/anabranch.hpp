@@ -37,12 +37,15 @@ namespace anabranch {
 // A failed call.
 class Error : public std::runtime_error {
  public:
-  Error(anabranch_status status, const std::string& message) : std::runtime_error(message), status_(status) {}
+  Error(anabranch_status status, const std::string& message, anabranch_mistake mistake = ANABRANCH_MISTAKE_NONE)
+      : std::runtime_error(message), status_(status), mistake_(mistake) {}
 
   anabranch_status status() const noexcept { return status_; }
+  anabranch_mistake mistake() const noexcept { return mistake_; }
 
  private:
   anabranch_status status_;
+  anabranch_mistake mistake_;
 };
 
 // As a default argument, the place of the call.
@@ -57,7 +60,7 @@ struct Here {
 inline void check(anabranch_status status, Here here = Here()) {
   if (status == ANABRANCH_OK) return;
   anabranch_locate(status, here.file, here.line);
-  throw Error(status, anabranch_error_message());
+  throw Error(status, anabranch_error_message(), anabranch_error_mistake());
 }
 
 // The anabranch_type of T. Specialise it for other types.

@@ -82,7 +82,8 @@ pub extern "C" fn anabranch_kernel_free(kernel: Option<Box<anabranch_kernel>>) -
 }
 
 /// Runs a kernel, which must touch no memory but its arguments, and write only those that say so. Their
-/// number and sizes are checked against the code, which for a `function` needs CUDA 12.4.
+/// number and sizes are checked against the code, which for a `function` needs CUDA 12.4. Source or PTX that is
+/// certain to write an argument which is only read is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anabranch_launch(
     stream: Option<&anabranch_stream>,

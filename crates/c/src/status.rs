@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anabranch::ErrorKind;
+use anabranch::{ErrorKind, KernelMistake};
 
 use crate::input::required;
 
@@ -45,9 +45,32 @@ pub const ANABRANCH_ERROR_CALLBACK: anabranch_status = 14;
 /// A bug in Anabranch.
 pub const ANABRANCH_ERROR_INTERNAL: anabranch_status = 15;
 
+/// ANABRANCH_MISTAKE_NONE or another ANABRANCH_MISTAKE. Later versions may add more.
+pub type anabranch_mistake = i32;
+
+/// The failure was not a kernel's mistake.
+pub const ANABRANCH_MISTAKE_NONE: anabranch_mistake = 0;
+/// A kernel went outside an operand or a variable.
+pub const ANABRANCH_MISTAKE_OUT_OF_BOUNDS: anabranch_mistake = 1;
+/// A kernel wrote memory that it may only read.
+pub const ANABRANCH_MISTAKE_READ_ONLY: anabranch_mistake = 2;
+/// A kernel used an address that is no multiple of the size of the access.
+pub const ANABRANCH_MISTAKE_MISALIGNED: anabranch_mistake = 3;
+/// Not all the threads reached a barrier, shuffle or vote.
+pub const ANABRANCH_MISTAKE_BARRIER: anabranch_mistake = 4;
+/// An assert failed, or a kernel ran a trap.
+pub const ANABRANCH_MISTAKE_ASSERTION: anabranch_mistake = 5;
+/// Two threads touched the same bytes, one of them wrote, and nothing ordered the two.
+pub const ANABRANCH_MISTAKE_RACE: anabranch_mistake = 6;
+/// An unset value decided a branch or an address, or a result computed from one reached the host.
+pub const ANABRANCH_MISTAKE_UNSET: anabranch_mistake = 7;
+/// A kernel made any other mistake.
+pub const ANABRANCH_MISTAKE_OTHER: anabranch_mistake = 8;
+
 /// An error on its way to the call that reports it.
 pub(crate) struct Failure {
     status: anabranch_status,
+    mistake: anabranch_mistake,
     reason: String,
 }
 
@@ -58,7 +81,7 @@ pub(crate) type Place<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 #[cold]
 pub(crate) fn failure(status: anabranch_status, reason: impl Into<String>) -> Failure {
-    Failure { status, reason: reason.into() }
+    Failure { status, mistake: ANABRANCH_MISTAKE_NONE, reason: reason.into() }
 }
 
 #[cold]
@@ -76,7 +99,8 @@ impl From<anabranch::Error> for Failure {
             | OutOfBounds { .. }
             | LengthMismatch { .. }
             | InvalidArgument { .. }
-            | KernelSignature { .. } => ANABRANCH_ERROR_INVALID_ARGUMENT,
+            | KernelSignature { .. }
+            | KernelWritesInput { .. } => ANABRANCH_ERROR_INVALID_ARGUMENT,
             WrongDevice { .. } => ANABRANCH_ERROR_WRONG_DEVICE,
             HostBorrowed | Lent => ANABRANCH_ERROR_IN_USE,
             OutOfMemory { .. } => ANABRANCH_ERROR_OUT_OF_MEMORY,
@@ -91,7 +115,20 @@ impl From<anabranch::Error> for Failure {
             Other { .. } => ANABRANCH_ERROR_CALLBACK,
             _ => ANABRANCH_ERROR_UNSUPPORTED,
         };
-        failure(status, error.kind().to_string())
+        let mistake = match error.kind() {
+            KernelFault { mistake, .. } => match mistake {
+                KernelMistake::OutOfBounds => ANABRANCH_MISTAKE_OUT_OF_BOUNDS,
+                KernelMistake::ReadOnly => ANABRANCH_MISTAKE_READ_ONLY,
+                KernelMistake::Misaligned => ANABRANCH_MISTAKE_MISALIGNED,
+                KernelMistake::Barrier => ANABRANCH_MISTAKE_BARRIER,
+                KernelMistake::Assertion => ANABRANCH_MISTAKE_ASSERTION,
+                KernelMistake::Race => ANABRANCH_MISTAKE_RACE,
+                KernelMistake::Unset => ANABRANCH_MISTAKE_UNSET,
+                _ => ANABRANCH_MISTAKE_OTHER,
+            },
+            _ => ANABRANCH_MISTAKE_NONE,
+        };
+        Self { status, mistake, reason: error.kind().to_string() }
     }
 }
 
@@ -99,6 +136,7 @@ impl From<anabranch::Error> for Failure {
 #[derive(Default)]
 struct Report {
     message: CString,
+    mistake: anabranch_mistake,
     /// The status that `anabranch_locate` may still add a place to.
     unlocated: Option<anabranch_status>,
     /// How many failures the thread has had.
@@ -165,9 +203,11 @@ pub(crate) fn call_back(body: impl FnOnce() -> c_int) -> anabranch::Result<()> {
 }
 
 #[cold]
-fn report(name: &str, Failure { status, reason }: Failure) -> anabranch_status {
+fn report(name: &str, Failure { status, mistake, reason }: Failure) -> anabranch_status {
     let message = c_string(&format!("{name}: {reason}"));
-    with_report(|old| *old = Report { message, unlocated: Some(status), count: old.count + 1 });
+    with_report(|old| {
+        *old = Report { message, mistake, unlocated: Some(status), count: old.count + 1 }
+    });
     status
 }
 
@@ -188,6 +228,12 @@ pub extern "C" fn anabranch_version() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn anabranch_error_message() -> *const c_char {
     with_report(|report| report.message.as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The kind of mistake behind this thread's latest failure, if that was an ANABRANCH_ERROR_KERNEL.
+#[unsafe(no_mangle)]
+pub extern "C" fn anabranch_error_mistake() -> anabranch_mistake {
+    with_report(|report| report.mistake).unwrap_or(ANABRANCH_MISTAKE_NONE)
 }
 
 /// Returns `status`. If that is this thread's latest failure, its message now starts with the file and line.

@@ -314,6 +314,36 @@ void the_cpu_catches_an_overrun() {
   EXPECT(has(message_of(ANABRANCH_ERROR_KERNEL, overrun), "offset 8 of parameter 1"));
 }
 
+// The mistake of a kernel with this body, which runs in two warps on an array that is not set.
+anabranch_mistake mistake_of(const std::string& body) {
+  const Device device("cpu");
+  const Stream stream = device.compute();
+  const std::string source = "extern \"C\" __global__ void planted(int* x) { " + body + " }";
+  auto x = stream.alloc<int>(64);
+  try {
+    stream.launch(device.kernel<int*>("planted", source.c_str()), 1, 64)(x);
+    stream.to_vector(x);
+  } catch (const Error& error) {
+    return error.mistake();
+  }
+  return ANABRANCH_MISTAKE_NONE;
+}
+
+void the_cpu_names_races_and_unset_values() {
+  EXPECT(mistake_of("x[threadIdx.x] = 1;") == ANABRANCH_MISTAKE_NONE);
+  EXPECT(mistake_of("x[0] = threadIdx.x;") == ANABRANCH_MISTAKE_RACE);
+  EXPECT(mistake_of("x[threadIdx.x] += 1;") == ANABRANCH_MISTAKE_UNSET);
+}
+
+void a_kernel_may_not_write_what_it_is_given_to_read() {
+  const Device device("cpu");
+  const Stream stream = device.compute();
+  const auto kernel = device.kernel<const int*>("planted", "extern \"C\" __global__ void planted(int* x) { *x = 1; }");
+  const auto x = stream.zeros<int>(1);
+  const auto launch = [&] { stream.launch(kernel, 1, 1)(x); };
+  EXPECT(has(message_of(ANABRANCH_ERROR_INVALID_ARGUMENT, launch), "writes parameter 0 at <source>:1"));
+}
+
 void memory_is_wrapped_exported_and_imported() {
   const Stream stream = Device("cpu").compute();
   const auto values = std::make_shared<Ints>(Ints{1, 2, 3, 4});
@@ -377,6 +407,8 @@ int main() try {
   foreign_code_gets_its_pointers_in_order();
   an_error_names_its_line(device);
   the_cpu_catches_an_overrun();
+  the_cpu_names_races_and_unset_values();
+  a_kernel_may_not_write_what_it_is_given_to_read();
   memory_is_wrapped_exported_and_imported();
   threads_share_handles(device);
   a_profile_has_our_names(device);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anabranch::{StreamMerge, Tuning};
-use anabranch_bench::{PTX_ROW, ROWS, SERVER_ROWS, medians, round_trip};
+use anabranch_bench::{PTX_ROWS, ROWS, SERVER_ROWS, medians, round_trip};
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
@@ -15,8 +15,8 @@ const BUDGET: Duration = Duration::from_millis(700);
 /// Time Anabranch on this machine
 #[derive(clap::Args)]
 pub struct Args {
-    /// The rows to measure [default: all but ptx_million and those of a language-model server]
-    #[arg(value_name = "ROW", value_parser = PossibleValuesParser::new(ROWS.iter().chain(SERVER_ROWS).chain([&PTX_ROW]).map(|row| row.name)))]
+    /// The rows to measure [default: all but those of the PTX machine and of a language-model server]
+    #[arg(value_name = "ROW", value_parser = PossibleValuesParser::new(ROWS.iter().chain(SERVER_ROWS).chain(PTX_ROWS).map(|row| row.name)))]
     rows: Vec<String>,
     /// Print JSON
     #[arg(long)]
@@ -36,7 +36,7 @@ pub fn run(args: Args) -> Result<()> {
         out!("{} ({name}), medians", config.device)?;
     }
     let mut failures = 0;
-    let named = SERVER_ROWS.iter().chain([&PTX_ROW]).filter(|_| !args.rows.is_empty());
+    let named = SERVER_ROWS.iter().chain(PTX_ROWS).filter(|_| !args.rows.is_empty());
     for row in ROWS.iter().chain(named).filter(|row| wanted(row.name)) {
         // A row that needs more memory than there is should not cost the others.
         match (row.prepare)(&config).and_then(|sampler| medians(&mut [sampler], BUDGET)) {

@@ -3,8 +3,11 @@
 //! `ANABRANCH_DEVICE` chooses the device. The rows `scaling`, `memory`, `new_shapes` and `serve` are reported apart.
 //! On the CPU, `scaling` runs only if it is named. So do a server's rows on either device, and `server`
 //! names them all for a GPU. `awkward` names the loops that are compared with automatic graphs off. Python starts when a row first needs it.
+//! `ptx` times the PTX machine beside PoCL, on the CPU whichever device is chosen, and also runs only if it is named.
 
 mod driver;
+mod opencl;
+mod ptx;
 mod python;
 mod safe;
 mod scaling;
@@ -40,7 +43,7 @@ fn main() -> Result<()> {
         .chain(SERVER_ROWS)
         .chain(AWKWARD_ROWS)
         .map(|row| row.name)
-        .chain(["scaling", "memory", "new_shapes", "serve"])
+        .chain(["scaling", "memory", "new_shapes", "serve", "ptx"])
         .collect();
     ensure!(chosen.iter().all(|name| names.contains(&name.as_str())), "the rows are {names:?}");
     let config = bench::with_tuning(Config::from_env()?, Tuning::Quick);
@@ -52,8 +55,8 @@ fn main() -> Result<()> {
     );
     let runs = |name: &str| gpu || CPU_ROWS.contains(&name);
     ensure!(
-        chosen.iter().all(|name| runs(name) || name == "scaling"),
-        "on the CPU the rows are {CPU_ROWS:?} and scaling; `anabranch bench` times others alone"
+        chosen.iter().all(|name| runs(name) || name == "scaling" || name == "ptx"),
+        "on the CPU the rows are {CPU_ROWS:?}, scaling and ptx; `anabranch bench` times others alone"
     );
     let wanted = |name: &str| {
         if chosen.is_empty() { runs(name) } else { chosen.iter().any(|one| one == name) }
@@ -102,6 +105,13 @@ fn main() -> Result<()> {
                 eprintln!("{:22}failed: {error:#}", row.name);
                 failed.push(row.name);
             }
+        }
+        save(&report)?;
+    }
+    if chosen.iter().any(|name| name == "ptx") {
+        if let Err(error) = ptx::compare(&config, &mut report) {
+            eprintln!("{:22}failed: {error:#}", "ptx");
+            failed.push("ptx");
         }
         save(&report)?;
     }

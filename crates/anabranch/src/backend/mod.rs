@@ -29,6 +29,8 @@ mod pages;
 mod probe;
 mod ptx_text;
 mod queue;
+#[cfg(test)]
+mod random_problems;
 mod timer;
 mod unset;
 mod work;

@@ -191,6 +191,9 @@ int cuModuleLoadDataEx(Object **module, const char *image) {
     ENTER_CONTEXT;
     const char *target = strstr(image, ".target sm_");
     if (target && atoi(target + strlen(".target sm_")) > capability(GPU)) return INVALID_PTX;
+    const char *wait = target ? strstr(image, "griddepcontrol.wait") : 0;
+    if (wait) note(strstr(wait, "ld.global.nc") ? "late_load" : "coherent");
+    for (const char *byte = image; target && *byte; byte++) if (*byte & 0x80) return INVALID_PTX;
     (*module = make("module"))->address = target ? strdup(image) : 0;
     return 0;
 }

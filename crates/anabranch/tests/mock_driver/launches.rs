@@ -1,6 +1,8 @@
 //! Cooperative, clustered and early launches, and tensor maps.
 
-use anabranch::{Device, ErrorKind, Grid, InMap, Kernel, KernelBuilder, Out, Result, TensorMap};
+use anabranch::{
+    Device, ErrorKind, Grid, In, InMap, Kernel, KernelBuilder, Out, Result, TensorMap,
+};
 
 use crate::common::{device, fails};
 use crate::mock::{calls, with_driver};
@@ -41,6 +43,29 @@ fn each_launch_has_its_attributes_eagerly_and_in_a_graph() {
             s.replay(&graph)?;
         }
         s.synchronize()
+    });
+}
+
+#[test]
+fn the_driver_gets_plain_ascii_and_no_non_coherent_load_after_a_wait() {
+    let ptx = ".version 7.8 .target sm_90 .address_size 64 // Größe
+        .entry other() { ret; }
+        .entry k(.param .u64 x, .param .u64 y) {
+            .reg .b32 %word; .reg .b64 %x, %y; ld.param.u64 %x, [x]; ld.param.u64 %y, [y];
+            griddepcontrol.wait; ld.global.nc.u32 %word, [%x]; st.global.u32 [%y], %word; ret;
+        }";
+    with_driver(13000, &[], || {
+        let device = device();
+        // SAFETY: the kernel waits before it touches its operands.
+        unsafe { device.kernel::<(In<i32>, Out<i32>)>("k").ptx(ptx).start_early() }.load()?;
+        let log = calls();
+        assert!(log.contains("coherent") && !log.contains("late_load"), "{log}");
+        // The kernels share one module, and so would share its variables.
+        device.kernel::<()>("other").ptx(ptx).load()?;
+        assert!(!calls().contains("cuModuleLoadDataEx"));
+        let refused = device.kernel::<(In<i32>, In<i32>)>("k").ptx(ptx).load();
+        fails(refused, "kernel k writes parameter 1 at PTX line 5");
+        Ok(())
     });
 }
 

@@ -1,8 +1,8 @@
 //! The mistakes that the CPU catches when it runs a kernel's code for the GPU.
 
 use anabranch::{
-    BlockSet, CpuKernels, Device, DeviceSelector, Error, ErrorKind, Grid, In, InPaged, InTable,
-    KernelMistake, Out, OutPaged, Result,
+    BlockSet, CpuChecks, CpuKernels, Device, DeviceSelector, Error, ErrorKind, Grid, In, InPaged,
+    InTable, KernelMistake, Out, OutPaged, Result,
 };
 
 use crate::common::{cpu, cpu_with_ptx, device_with, fails, read};
@@ -16,6 +16,16 @@ const MOVE: &str = "
     .reg .b32 %i, %word; .reg .b64 %p;
     ld.param.u64 %p, [x]; ld.param.s32 %i, [from]; mad.wide.s32 %p, %i, 4, %p; ld.u32 %word, [%p];
     ld.param.u64 %p, [y]; ld.param.s32 %i, [to]; mad.wide.s32 %p, %i, 4, %p; st.u32 [%p], %word;
+}";
+
+/// Stores to the address at the start of `table`, so only a launch shows what it writes.
+const INDIRECT: &str = "
+.version 7.0
+.target sm_52
+.address_size 64
+.visible .entry indirect(.param .u64 table) {
+    .reg .b64 %p;
+    ld.param.u64 %p, [table]; ld.u64 %p, [%p]; st.u32 [%p + 8], 1;
 }";
 
 #[track_caller]
@@ -103,12 +113,12 @@ fn a_paged_operand_is_checked_against_the_blocks_of_each_replay() -> Result<()> 
 #[test]
 fn the_setting_finds_a_write_through_a_read_that_the_rust_body_hides() -> Result<()> {
     let run = |device: Device| {
-        let kernel =
-            device.kernel::<(In<i32>, i32, In<i32>, i32)>("move").ptx(MOVE).cpu(|_| {}).load()?;
-        let s = device.streams().compute();
-        let (x, y) = (s.zeros(4)?, s.zeros(4)?);
+        let kernel = device.kernel::<(InTable<i32>,)>("indirect").ptx(INDIRECT).cpu(|_| {});
+        let (kernel, s) = (kernel.load()?, device.streams().compute());
+        let mut y = s.zeros(4)?;
+        let table = s.pointer_table([y.slice_mut(1..)?])?;
         // SAFETY: this device runs a Rust body, or checks each access.
-        unsafe { s.launch(&kernel, Grid::linear(1, 1), (&x, 0, &y.slice(1..)?, 2))? };
+        unsafe { s.launch(&kernel, Grid::linear(1, 1), (&table,))? };
         s.synchronize()
     };
     run(device_with(|config| {
@@ -116,7 +126,7 @@ fn the_setting_finds_a_write_through_a_read_that_the_rust_body_hides() -> Result
     }))?;
     assert_eq!(
         caught(&fails(run(cpu_with_ptx()), "may only be read")),
-        (KernelMistake::ReadOnly, Some(2), Some(8))
+        (KernelMistake::ReadOnly, Some(0), Some(8))
     );
     Ok(())
 }
@@ -144,7 +154,7 @@ fn run(device: &Device, body: &str) -> Result<Vec<i32>> {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_each_kind_of_mistake_is_blamed_on_its_line() {
-    use KernelMistake::{Assertion, Barrier, Misaligned, OutOfBounds, ReadOnly};
+    use KernelMistake::{Assertion, Misaligned, OutOfBounds, Race, ReadOnly, Unset};
     for (body, mistake, text) in [
         (
             "y[i + 1] = x[i];",
@@ -159,10 +169,13 @@ fn nvrtc_each_kind_of_mistake_is_blamed_on_its_line() {
             OutOfBounds,
             "offset 256 of the shared variable",
         ),
-        ("x[i] = 2;", ReadOnly, "of parameter 0, which may only be read"),
+        ("(x[0] ? x : y)[i] = 2;", ReadOnly, "of parameter 0, which may only be read"),
         ("atomicAdd(rows[0], 1);", ReadOnly, "of item 0 of parameter 2"),
         ("*(int4*)(y + 1) = *(int4*)x;", Misaligned, "16 bytes at offset 4 of parameter 1"),
-        ("if (t < 40) __syncthreads();", Barrier, "40 of 64"),
+        ("if (t < 16) y[i] = __shfl_sync(0xffff, t, 20) + 1;", Unset, "shuffle"),
+        ("y[0] += t;", Race, "parameter 1"),
+        ("cells[t] = t; y[i] = cells[63 - t];", Race, "cells"),
+        ("if (t < 32) cells[t] = t; __syncthreads(); if (cells[t]) y[i] = 1;", Unset, "cells"),
         ("assert(x[i] == 2);", Assertion, "the assertion `x[i] == 2`"),
     ] {
         let error = fails(run(&cpu(), body), text);
@@ -176,7 +189,8 @@ fn nvrtc_each_kind_of_mistake_is_blamed_on_its_line() {
 fn nvrtc_the_hostile_schedule_shows_a_missing_barrier() -> Result<()> {
     let is_right = |seed, barrier| -> Result<bool> {
         let device = device_with(|config| {
-            (config.device, config.hostile_schedule) = (DeviceSelector::Cpu, seed)
+            (config.device, config.hostile_schedule) = (DeviceSelector::Cpu, seed);
+            config.cpu_checks = CpuChecks::BOUNDS;
         });
         Ok(run(&device, &format!("cells[t] = 5; {barrier} y[i] = cells[t % 32];"))? == [5; 128])
     };
@@ -192,10 +206,112 @@ fn nvrtc_the_hostile_schedule_shows_a_missing_barrier() -> Result<()> {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_tensor_cores_are_refused_at_load_by_instruction_and_line() {
-    let body = r#"asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%2}, {%0, %1};" : "+r"(y[0]), "+r"(y[1]) : "r"(t));"#;
-    let error = fails(run(&cpu(), body), "kernel planted cannot be loaded: <source>:4, PTX line");
+fn nvrtc_textures_are_refused_at_load_by_name_and_line() {
+    let error =
+        fails(run(&cpu(), "y[i] = tex1Dfetch<int>(x[0], i);"), "cannot be loaded: <source>:4");
     assert!(
-        matches!(error.kind(), ErrorKind::Unsupported { reason, .. } if reason.contains("`mma.sync.aligned.m8n8k16"))
+        matches!(error.kind(), ErrorKind::Unsupported { reason, .. } if reason.contains("tex"))
     );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_kernels_share_the_heap_of_their_device() -> Result<()> {
+    let source = r#"
+        extern "C" __global__ void make(int** p) { *p = (int*)malloc(4), **p = 7; }
+        extern "C" __global__ void take(int** p) { int* old = *p; *p = (int*)(size_t)*old, free(old); }"#;
+    let s = cpu().streams().compute();
+    let mut p = s.alloc::<usize>(1)?;
+    for name in ["make", "take"] {
+        let kernel = s.device().kernel::<(Out<usize>,)>(name).cuda(source).load()?;
+        // SAFETY: this device checks each access.
+        unsafe { s.launch(&kernel, Grid::linear(1, 1), (&mut p,))? };
+    }
+    assert_eq!(read(&s, &p), [7]);
+    Ok(())
+}
+
+/// Runs PTX with this body in one block, on `x` and `y`, which are neighbours with a zero for each thread.
+/// `%x` and `%y` have their addresses, `%own` the thread's element of `y`, and `%t` its number. The body is on line 6.
+fn run_ptx(device: &Device, threads: usize, body: &str) -> Result<Vec<u32>> {
+    let ptx = format!(
+        ".version 8.1\n.target sm_90\n.address_size 64
+        .visible .entry _Z7plantedPjS_(.param .u64 x, .param .u64 y) {{ .reg .pred %p; .reg .b32 %t, %a, %b; .reg .b64 %x, %y, %own;
+        ld.param.u64 %x, [x]; ld.param.u64 %y, [y]; mov.u32 %t, %tid.x; mad.wide.u32 %own, %t, 4, %y;
+        {body}\n}}"
+    );
+    let kernel = device.kernel::<(Out<u32>, Out<u32>)>("_Z7plantedPjS_").ptx(&ptx).load()?;
+    let s = device.streams().compute();
+    let mut x = anabranch::OwnedViewMut::from(s.zeros::<u32>(2 * threads)?);
+    let mut y = x.split_off(threads)?;
+    // SAFETY: the CPU checks each access, and a GPU is given only sound kernels.
+    unsafe { s.launch(&kernel, Grid::linear(threads, threads), (&mut x, &mut y))? };
+    s.to_vec(&y)?.wait()
+}
+
+#[test]
+fn a_lost_update_is_a_race_unless_that_check_is_off() -> Result<()> {
+    let body = "ld.global.u32 %a, [%y]; add.u32 %a, %a, 1;\nst.global.u32 [%y], %a;";
+    let with = |races| {
+        device_with(|config| {
+            (config.device, config.cpu_checks.races) = (DeviceSelector::Cpu, races)
+        })
+    };
+    let error = fails(run_ptx(&with(true), 256, body), "kernel planted failed");
+    assert_eq!(caught(&error), (KernelMistake::Race, Some(1), Some(0)));
+    assert!(["PTX line 6", "PTX line 7"].iter().all(|line| error.to_string().contains(line)));
+    assert!((1..=256).contains(&run_ptx(&with(false), 256, body)?[0]));
+    Ok(())
+}
+
+#[test]
+fn an_overrun_into_a_neighbour_is_caught_however_the_address_was_made() {
+    for body in [
+        "st.global.u32 [%own], 1; mov.b64 %own, %x; st.global.u32 [%own + 4], 1;",
+        "mov.b64 {%a, %b}, %x; add.cc.u32 %a, %a, 4; addc.u32 %b, %b, 0; mov.b64 %own, {%a, %b}; st.global.u32 [%own], 1;",
+    ] {
+        let error = fails(run_ptx(&cpu(), 1, body), "PTX line 6");
+        assert_eq!(caught(&error), (KernelMistake::OutOfBounds, Some(0), Some(4)), "{body}");
+    }
+}
+
+#[test]
+fn a_shuffle_from_outside_its_mask_is_a_mistake_only_if_the_value_is_used() -> Result<()> {
+    let shuffle = "setp.ge.u32 %p, %t, 16; @%p ret; shfl.sync.down.b32 %a, %t, 8, 31, 0xffff;";
+    let store = "add.u32 %a, %a, 1; st.global.u32 [%own], %a;";
+    let unused = format!("{shuffle} setp.ge.u32 %p, %t, 8; @%p ret; {store}");
+    assert_eq!(run_ptx(&cpu(), 32, &unused)?[..9], [9, 10, 11, 12, 13, 14, 15, 16, 0]);
+    let error = fails(run_ptx(&cpu(), 32, &format!("{shuffle} {store}")), "PTX line 6");
+    assert_eq!(caught(&error).0, KernelMistake::Unset);
+    Ok(())
+}
+
+/// On a GPU this needs compute capability 9.0.
+#[test]
+fn legal_code_gives_the_same_bits_on_either_device() -> Result<()> {
+    let device = crate::common::device();
+    let early_exit = ".shared .align 4 .b32 cell; setp.ge.u32 %p, %t, 40; @%p ret; setp.eq.u32 %p, %t, 39;
+        @%p st.shared.u32 [cell], 5; bar.sync 0; ld.shared.u32 %a, [cell]; st.global.u32 [%own], %a;";
+    assert_eq!(run_ptx(&device, 64, early_exit)?, [&[5; 40][..], &[0; 24]].concat());
+    // `%a` starts as a zero that no compiler can know.
+    for (body, bits) in [
+        ("add.f32 %a, %a, 0f7F800000; sub.f32 %a, %a, %a;", 0x7fff_ffff),
+        ("mul.f32 %a, %a, 0f7F800000;", 0x7fff_ffff),
+        ("add.f32 %a, %a, 0fBF800000; sqrt.rn.f32 %a, %a;", 0x7fff_ffff),
+        (
+            "add.s32 %b, %a, 70000; add.s32 %a, %a, -5; cvt.pack.sat.s16.s32 %a, %b, %a;",
+            0x7fff_fffb,
+        ),
+        (
+            "createpolicy.fractional.L2::evict_last.b64 %y, 1.0;
+            ld.global.L1::evict_last.L2::cache_hint.u32 %a, [%x], %y; add.u32 %a, %a, 3;",
+            3,
+        ),
+    ] {
+        let body = format!("ld.global.u32 %a, [%x]; {body} st.global.u32 [%own], %a;");
+        assert_eq!(run_ptx(&device, 1, &body)?, [bits], "{body}");
+    }
+    let pairs = "mov.b32 %a, 0f3F800000; mov.b32 %b, 0f40000000; atom.global.add.v2.f32 {%a, %b}, [%y], {%a, %b};";
+    assert_eq!(run_ptx(&device, 2, pairs)?, [2f32, 4.0].map(f32::to_bits));
+    Ok(())
 }

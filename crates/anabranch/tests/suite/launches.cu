@@ -29,6 +29,12 @@ extern "C" __global__ void count(int* x) {
     x[blockIdx.x] = old + 1;
 }
 
+// The compiler reads `x` through the non-coherent cache, and the assembler would do that before the wait.
+extern "C" __global__ void look(const int* __restrict__ x, int* __restrict__ sum) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    *sum += *x;
+}
+
 struct alignas(64) Map {
     char bytes[128];
 };

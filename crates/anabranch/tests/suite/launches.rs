@@ -1,8 +1,8 @@
 //! Cooperative, clustered and early launches, and tensor maps. A GPU needs compute capability 9.0.
 
 use anabranch::{
-    CpuKernels, Device, ErrorKind, Grid, InMap, Kernel, KernelBuilder, Out, OutMap, Result, Stream,
-    TensorMap,
+    CpuKernels, Device, ErrorKind, Grid, In, InMap, Kernel, KernelBuilder, Out, OutMap, Result,
+    Stream, TensorMap,
 };
 
 use crate::common::{cpu, device_with, fails, let_others_run, read, stall, streams};
@@ -43,6 +43,23 @@ fn the_blocks_of_a_cooperative_kernel_wait_for_each_other() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_the_cpu_runs_the_code_of_a_cooperative_kernel() -> Result<()> {
+    let (device, source) = (cpu(), SOURCE.split_once("// The two blocks").unwrap().0);
+    let kernel = device.kernel::<(Out<i32>,)>("rotate").cuda(source).cooperative().load()?;
+    assert_eq!(after(&kernel, 5)?, [15, 25, 35, 5]);
+
+    let (s, most) = (device.streams().compute(), kernel.resident_blocks(Grid::linear(1, 1))?);
+    let mut x = s.array_from(&Vec::from_iter(0..=most as i32))?;
+    // SAFETY: the array has an element for each block.
+    let mut launch = |blocks| unsafe { s.launch(&kernel, Grid::linear(blocks, 1), (&mut x,)) };
+    fails(launch(most + 1), "it may have 256 blocks on the CPU, not 257");
+    launch(most)?;
+    assert_eq!(read(&s, &x)[most - 2..], [256, 1, 256]);
+    Ok(())
+}
+
+#[test]
 fn the_blocks_of_a_cluster_share_their_memory() -> Result<()> {
     let device = device();
     let kernel = named(&device, "exchange").clusters([2, 1, 1]);
@@ -56,7 +73,7 @@ fn the_blocks_of_a_cluster_share_their_memory() -> Result<()> {
     for blocks in [[0, 1, 1], [4, 4, 2], [257, 1, 1]] {
         fails(named(&device, "exchange").clusters(blocks).load(), "from 1 to 16 blocks");
     }
-    let error = fails(named(&cpu(), "rotate").cooperative().load(), "has no Rust body");
+    let error = fails(named(&cpu(), "exchange").clusters([2, 1, 1]).load(), "has no Rust body");
     assert!(matches!(error.kind(), ErrorKind::Unsupported { .. }));
     Ok(())
 }
@@ -70,6 +87,29 @@ fn a_kernel_that_starts_early_sees_the_results_of_the_one_before() -> Result<()>
     assert_eq!(after(&kernel, 100)?, [100, 110, 120, 130]);
     // So many are sure to repeat, and to be replayed as automatic graphs.
     assert_eq!(after(&kernel, 3000)?, [3000, 3010, 3020, 3030]);
+    Ok(())
+}
+
+#[test]
+fn a_kernel_that_starts_early_reads_new_values_through_a_restricted_pointer() -> Result<()> {
+    let device = device();
+    let look = device.kernel::<(In<i32>, Out<i32>)>("look").cuda(SOURCE);
+    // SAFETY: both kernels wait before they touch their operands.
+    let (count, look) = unsafe { (named(&device, "count").start_early(), look.start_early()) };
+    let count = count.cpu(|(x,)| x[0] += 1).load()?;
+    let look = look.cpu(|(x, sum)| sum[0] += x[0]).load()?;
+    let s = device.streams().compute();
+    let (mut x, mut sum) = (s.zeros(1)?, s.zeros(1)?);
+    // SAFETY: one thread touches the one element of each operand.
+    let mut passes = |s: &Stream| unsafe {
+        (0..100).try_for_each(|_| {
+            s.launch(&count, Grid::linear(1, 1), (&mut x,))?;
+            s.launch(&look, Grid::linear(1, 1), (&x, &mut sum))
+        })
+    };
+    passes(&s)?;
+    s.replay(&device.capture(passes)?)?;
+    assert_eq!(read(&s, &sum), [(1..=200).sum::<i32>()]);
     Ok(())
 }
 

@@ -12,6 +12,8 @@ mod attention;
 mod builtin;
 mod conv;
 mod product;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Display;
 use std::ops::Range;

@@ -121,7 +121,9 @@ fn target_options(nvrtc: &'static Loaded<Nvrtc>, request: &Request) -> Outcome<V
             Target::Cpu => "--gpu-architecture=compute_80".into(),
         });
     }
-    if !given(&["-lineinfo", "--generate-line-info", "-G", "--device-debug"]) {
+    // With lines, the assembler of NVRTC 12.0 crashes on some kernels for compute capability 9.0.
+    let takes_lines = matches!(request.target, Target::Cpu) || nvrtc.version[..] >= [12, 4][..];
+    if takes_lines && !given(&["-lineinfo", "--generate-line-info", "-G", "--device-debug"]) {
         options.push("--generate-line-info".into());
     }
     // NVRTC would start the driver for a cache of its own, and a forked child could not use a GPU then.

@@ -79,18 +79,23 @@ impl Own {
     }
 }
 
+/// The terminated text of one of the [`MODULES`] for this type, and the names of its kernels.
+pub(super) fn code(module: usize, kind: ElementKind) -> (String, [&'static str; 2]) {
+    let names = match module {
+        0 => ["multiply_8_rows", "multiply_16_rows"],
+        _ => ["attend_in_tiles", "join_parts"],
+    };
+    let word = if kind == ElementKind::F16 { "f16" } else { "bf16" };
+    (MODULES[module].replace("bf16", word) + "\0", names)
+}
+
 impl Context {
     fn own_kernels(&self, module: usize, kind: ElementKind) -> Outcome<&[Function; 2]> {
-        let is_f16 = kind == ElementKind::F16;
-        let slot = &self.own[module][usize::from(is_f16)];
+        let slot = &self.own[module][usize::from(kind == ElementKind::F16)];
         if let Some(kernels) = slot.get() {
             return Ok(kernels);
         }
-        let [first, second] = match module {
-            0 => ["multiply_8_rows", "multiply_16_rows"],
-            _ => ["attend_in_tiles", "join_parts"],
-        };
-        let text = MODULES[module].replace("bf16", if is_f16 { "f16" } else { "bf16" }) + "\0";
+        let (text, [first, second]) = code(module, kind);
         // SAFETY: the image is terminated text.
         let module = unsafe { self.module("tensor cores", text.as_bytes())? };
         let kernels = [self.function(&module, first)?, self.function(&module, second)?];

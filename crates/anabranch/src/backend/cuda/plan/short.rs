@@ -2,8 +2,8 @@
 
 use super::plain::Finish;
 use crate::backend::Problem;
+use crate::backend::cuda::Launcher;
 use crate::backend::cuda::builtin::launch;
-use crate::backend::cuda::{Function, Launcher};
 use crate::backend::library::{A, B, PlanArguments};
 use crate::base::error::{Outcome, unsupported};
 use crate::base::grid::Grid;
@@ -44,9 +44,9 @@ pub(super) fn suits(shape: &MatmulShape, problem: &Problem) -> bool {
 
 /// # Safety
 /// The queue contract, for a problem that the kernels [suit](suits).
-pub(super) unsafe fn multiply(
-    launcher: &impl Launcher<Function = Function>,
-    kernels: &[Function; 2],
+pub(super) unsafe fn multiply<L: Launcher>(
+    launcher: &L,
+    kernels: &[L::Function; 2],
     problem: &Problem,
     arguments: &PlanArguments,
 ) -> Outcome {

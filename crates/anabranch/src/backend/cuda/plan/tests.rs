@@ -1,22 +1,25 @@
-//! Runs the kernels of plans on the PTX machine. The CPU's own routines stand in for the libraries.
+//! Runs the kernels of plans on the PTX machine, with all its checks. The CPU's own routines stand in for the libraries.
+
+mod tensor_cores;
 
 use std::ffi::c_void;
 use std::sync::{Arc, LazyLock};
 
-use anabranch_ptx::{Launch, Module, Operand, Role};
+use anabranch_ptx::{Launch, Mark, Marks, Module, Operand, Role};
 use fastrand::Rng;
 
 use super::kernels::{Kernel, MODULES, Runner};
 use super::plain;
 use super::sample::{GUARD, Sample};
 use super::stages::{Route, Stages};
-use crate::backend::library::{B, Factor, KEY_LENS, OUT, PAGE_TABLE, PlanArguments, QUERY_LENS};
+use crate::backend::library::{B, KEY_LENS, OUT, PAGE_TABLE, PlanArguments, QUERY_LENS};
+use crate::backend::random_problems::{attending, attention_shape, make_up_sequences, problem};
 use crate::backend::{Problem, Work, cpu};
 use crate::base::error::Outcome;
 use crate::base::grid::Grid;
 use crate::base::memory::{slice, slice_mut};
-use crate::base::shape::ElementKind::{self, Bf16, E4m3, E5m2, F16, F32, I8, I32};
-use crate::base::shape::{Activation, AttentionShape, ConvShape, Layout, MatmulShape, MatrixShape};
+use crate::base::shape::AttentionShape;
+use crate::base::shape::ElementKind::{Bf16, E4m3, E5m2, F16, F32, I8, I32};
 
 const WORKSPACE: usize = 256 << 10;
 
@@ -32,37 +35,54 @@ struct Machine {
     sample: Sample,
     workspace: usize,
     memory: Operand<'static>,
+    marks: Marks,
     _owner: Vec<u8>,
 }
 
 impl Runner for Machine {
     unsafe fn launch(&self, kernel: Kernel, grid: &Grid, parameters: &[*const c_void]) -> Outcome {
-        let kernel = &KERNELS[kernel.place().0][kernel.place().1];
         // SAFETY: the caller's promise.
-        let bytes =
-            |(at, len): (&*const c_void, _)| unsafe { std::slice::from_raw_parts(at.cast(), len) };
-        let launch = Launch {
-            blocks: grid.blocks().map(|count| count as u32),
-            threads: grid.threads().map(|count| count as u32),
-            shared_bytes: 0,
-            arguments: &Vec::from_iter(parameters.iter().zip(kernel.parameter_sizes()).map(bytes)),
-            operands: &[self.memory],
-            shuffle: Some(1),
-            ..Launch::default()
-        };
-        // SAFETY: nothing else uses the memory meanwhile.
-        unsafe { kernel.run(&launch) }.unwrap();
+        unsafe { self.run(&KERNELS[kernel.place().0][kernel.place().1], grid, parameters) };
         Ok(())
     }
 
     unsafe fn set_bytes(&self, to: usize, bytes: usize, value: u8) -> Outcome {
         // SAFETY: the caller's promise.
         unsafe { slice_mut(to, bytes) }.fill(value);
+        self.marks.mark(to..to + bytes, Mark::SET);
         Ok(())
     }
 }
 
 impl Machine {
+    /// # Safety
+    /// Each pointer is to a value of the size of its parameter.
+    unsafe fn run(
+        &self,
+        kernel: &anabranch_ptx::Kernel,
+        grid: &Grid,
+        parameters: &[*const c_void],
+    ) {
+        // SAFETY: the caller's promise.
+        let bytes =
+            |(at, len): (&*const c_void, _)| unsafe { std::slice::from_raw_parts(at.cast(), len) };
+        let launch = Launch {
+            blocks: grid.blocks().map(|count| count as u32),
+            threads: grid.threads().map(|count| count as u32),
+            shared_bytes: grid.shared_bytes(),
+            arguments: &Vec::from_iter(parameters.iter().zip(kernel.parameter_sizes()).map(bytes)),
+            operands: &[self.memory],
+            finds_races: true,
+            marks: Some(&self.marks),
+            shuffle: Some(1),
+            ..Launch::default()
+        };
+        // SAFETY: nothing else uses the memory meanwhile.
+        if let Err(fault) = unsafe { kernel.run(&launch) } {
+            panic!("{fault}");
+        }
+    }
+
     fn new(problem: &Problem) -> Self {
         let bytes = Sample::bytes(problem) + WORKSPACE + GUARD;
         let mut owner = vec![0; bytes + 256];
@@ -76,7 +96,7 @@ impl Machine {
             blocks: None,
         };
         let (sample, workspace) = (Sample::new(problem, address), address + Sample::bytes(problem));
-        let machine = Self { sample, workspace, memory, _owner: owner };
+        let machine = Self { sample, workspace, memory, marks: Marks::default(), _owner: owner };
         // SAFETY: the memory is the machine's.
         unsafe { machine.sample.prepare(&machine) }.unwrap();
         machine
@@ -86,12 +106,20 @@ impl Machine {
         PlanArguments { workspace: self.workspace, ..self.sample.arguments }
     }
 
-    /// Whether a probe passes what `execute` does.
+    /// Whether a probe passes what `execute` does, in a workspace that starts unset.
     fn passes(&self, execute: impl Fn(&PlanArguments) -> Outcome) -> bool {
         let workspace = self.workspace..self.workspace + WORKSPACE;
+        let execute = || {
+            self.marks.mark(workspace.clone(), Mark::UNSET);
+            execute(&self.arguments())?;
+            let sample = self.memory.address..self.workspace;
+            let computed = self.marks.first_unset(sample, true);
+            assert_eq!(computed.map(|(_, mark)| self.marks.origin(mark)), None);
+            Ok(())
+        };
         // SAFETY: the memory is the machine's.
         unsafe {
-            self.sample.judge(self, workspace, || execute(&self.arguments())).unwrap();
+            self.sample.judge(self, workspace.clone(), execute).unwrap();
             slice::<u32>(self.sample.verdict, 1) == [0]
         }
     }
@@ -101,63 +129,6 @@ fn on_cpu(problem: &Problem, arguments: &PlanArguments) -> Outcome {
     // SAFETY: each test gives the operands of the problem, in memory that nothing else uses.
     unsafe { cpu::library::solve(problem, arguments) };
     Ok(())
-}
-
-fn product(rng: &mut Rng) -> Work {
-    let [m, n, k, batch] = [20, 24, 90, 3].map(|most| rng.usize(1..most));
-    let [transpose_a, transpose_b] = [rng.bool(), rng.bool()];
-    let sizes = [
-        if transpose_a { [k, m] } else { [m, k] },
-        if transpose_b { [n, k] } else { [k, n] },
-        [m, n],
-    ];
-    let [a, b, c] = sizes.map(|[rows, columns]| {
-        let leading = columns + rng.usize(..2);
-        MatrixShape { rows, columns, leading, stride: if batch > 1 { rows * leading } else { 0 } }
-    });
-    Work::Matmul(MatmulShape { m, n, k, batch, transpose_a, transpose_b, a, b, c })
-}
-
-fn convolution(rng: &mut Rng) -> Work {
-    let [input, filter, stride, dilation] =
-        [5..9, 1..3, 1..4, 1..3].map(|range| [(); 2].map(|()| rng.usize(range.clone())));
-    let output = [0, 1]
-        .map(|axis| (input[axis] + 1 - dilation[axis] * (filter[axis] - 1)) / stride[axis] + 1);
-    let (layout, groups) = ([Layout::Nchw, Layout::Nhwc][rng.usize(..2)], rng.usize(1..3));
-    let [in_channels, out_channels] = [(); 2].map(|()| groups * rng.usize(1..5));
-    let shape = ConvShape {
-        layout,
-        batch: 2,
-        in_channels,
-        out_channels,
-        groups,
-        input,
-        filter,
-        output,
-        stride,
-        padding: [1; 2],
-        dilation,
-    };
-    [Work::Conv, Work::ConvData, Work::ConvFilter][rng.usize(..3)](shape)
-}
-
-fn problem(rng: &mut Rng, [kind, b_kind, result_kind]: [ElementKind; 3]) -> Problem {
-    let work = if kind == result_kind && rng.bool() { convolution(rng) } else { product(rng) };
-    let mut problem =
-        Problem { b_kind, result_kind, scaled: kind.is_fp8(), ..Problem::new(work, kind) };
-    if matches!(work, Work::Matmul(_)) {
-        let factors = [Factor::Zero, Factor::One, Factor::Other];
-        let count = if kind == I8 { 2 } else { 3 };
-        (problem.alpha, problem.beta) = (factors[rng.usize(1..count)], factors[rng.usize(..count)]);
-    }
-    if matches!(work, Work::Matmul(_) | Work::Conv(_)) && kind != I8 {
-        (problem.bias, problem.residual) = (rng.bool(), rng.bool());
-        problem.activation =
-            [Activation::Identity, Activation::Relu, Activation::Gelu][rng.usize(..3)];
-    }
-    problem.alignments =
-        problem.kinds().map(|kind| if rng.bool() { 256 } else { kind.size() as u16 });
-    problem
 }
 
 #[test]
@@ -184,7 +155,11 @@ fn each_route_of_each_type_agrees_with_the_cpu_and_a_probe_sees_a_mistake() {
                 let Some(stages) = Stages::new(problem, route, [16; _]).filter(is_possible) else {
                     continue;
                 };
-                let library = |inner: &_| on_cpu(&stages.inner, inner);
+                let library = |inner: &PlanArguments| {
+                    let bytes = stages.inner.lens()[OUT] * stages.inner.result_kind.size();
+                    machine.marks.mark(inner.at[OUT]..inner.at[OUT] + bytes, Mark::SET);
+                    on_cpu(&stages.inner, inner)
+                };
                 let execute = |arguments: &_| stages.execute(&machine, problem, arguments, library);
                 assert!(machine.passes(execute), "{route:?} {problem:?}");
             }
@@ -198,44 +173,6 @@ fn each_route_of_each_type_agrees_with_the_cpu_and_a_probe_sees_a_mistake() {
                 }));
             }
         }
-    }
-}
-
-fn attention_shape(rng: &mut Rng) -> AttentionShape {
-    let (key_heads, page_len) = (rng.usize(1..3), [0, 0, 1, 5, 16][rng.usize(..5)]);
-    let (is_packed, window) = (rng.bool(), [0, 0, 1, 40][rng.usize(..4)]);
-    AttentionShape {
-        is_packed,
-        window,
-        batch: rng.usize(1..4),
-        queries: rng.usize(if is_packed { 3..12 } else { 1..6 }),
-        keys: rng.usize(6..70),
-        heads: key_heads * rng.usize(1..3),
-        key_heads,
-        dim: [1, 8, 33, 64][rng.usize(..4)],
-        causal: window > 0 || rng.bool(),
-        has_query_lens: is_packed || rng.bool(),
-        has_key_lens: rng.bool(),
-        page_len,
-        pages: if page_len > 0 { rng.usize(2..20) } else { 0 },
-    }
-}
-
-fn attending(shape: AttentionShape, kind: ElementKind) -> Problem {
-    Problem { alpha: Factor::Other, ..Problem::new(Work::Attention(shape), kind) }
-}
-
-/// Gives the sample lengths that fit, and pages that exist.
-fn make_up_sequences(shape: &AttentionShape, arguments: &PlanArguments, rng: &mut Rng) {
-    let most_queries = if shape.is_packed { shape.queries / shape.batch } else { shape.queries };
-    for (operand, len, values) in [
-        (QUERY_LENS, shape.batch * usize::from(shape.has_query_lens), 1..most_queries + 1),
-        (KEY_LENS, shape.batch * usize::from(shape.has_key_lens), 1..shape.keys + 1),
-        (PAGE_TABLE, shape.batch * shape.table_len(), 0..shape.pages),
-    ] {
-        // SAFETY: the operand is the sample's, and has this length.
-        unsafe { slice_mut(arguments.at[operand], len) }
-            .fill_with(|| rng.usize(values.clone()) as u32);
     }
 }
 

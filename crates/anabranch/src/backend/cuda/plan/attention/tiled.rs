@@ -3,7 +3,7 @@
 use super::Parameters;
 use crate::backend::Problem;
 use crate::backend::cuda::builtin::launch;
-use crate::backend::cuda::{Function, Launcher, Properties};
+use crate::backend::cuda::{Launcher, Properties};
 use crate::backend::library::{A, B, OUT, PlanArguments, VALUES};
 use crate::base::error::Outcome;
 use crate::base::grid::Grid;
@@ -73,10 +73,10 @@ impl Tiles {
 
     /// # Safety
     /// The queue contract, for the problem that this was made for and the kernels of its size class.
-    pub unsafe fn attend(
+    pub unsafe fn attend<L: Launcher>(
         &self,
-        launcher: &impl Launcher<Function = Function>,
-        [attend, join]: &[Function; 2],
+        launcher: &L,
+        [attend, join]: &[L::Function; 2],
         shape: &AttentionShape,
         problem: &Problem,
         arguments: &PlanArguments,
