@@ -2,7 +2,7 @@
 
 use anabranch::{Config, Device, DeviceSelector, Result};
 
-use crate::common::{MIB, device_with, read};
+use crate::common::{MIB, cpu_with_ptx, device_with, fails, read};
 use crate::mock::{calls, leaks, with_driver};
 
 fn pair(order: [usize; 2], edit: fn(&mut Config)) -> [Device; 2] {
@@ -87,6 +87,23 @@ fn peers_are_not_introduced_while_a_gate_is_closed() {
         assert_eq!(read(&b, &y), [7]);
         b.copy(&x, &mut y)?;
         assert!(calls().contains("(direct)"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gpu_counts_as_the_host_for_the_unset_values_of_the_cpu() {
+    with_driver(13000, &[], || {
+        let (gpu, s) =
+            (crate::common::device().streams().compute(), cpu_with_ptx().streams().compute());
+        let (mut there, mut x) = (gpu.alloc::<i32>(4)?, s.alloc(4)?);
+        s.copy(&x, &mut there)?;
+        s.copy(&there.slice(..3)?, &mut x.slice_mut(..3)?)?;
+        s.add_scalar(&mut x, 1)?;
+        s.copy(&x.slice(..3)?, &mut there.slice_mut(..3)?).and_then(|()| s.synchronize())?;
+        let copied = s.copy(&x, &mut there).and_then(|()| s.synchronize());
+        fails(copied, "from an unset value has reached the host, at offset 12");
+        fails(gpu.synchronize(), "from an unset value");
         Ok(())
     });
 }

@@ -1,9 +1,9 @@
 //! How the CPU follows unset values from one operation to the next, and catches their results at the host.
 
 use anabranch::{
-    Array, AsView, AsViewMut, Attention, AttentionInputs, BlockSet, Broadcast, Config, Conv2d,
-    CpuChecks, CpuKernels, Device, DeviceSelector, ErrorKind, Grid, In, Kernel, KernelMistake,
-    Layout, Matmul, Out, OutPaged, Resize, Result, Stream,
+    Array, AsView, AsViewMut, Attention, AttentionInputs, BlockSet, Broadcast, Communicator,
+    CommunicatorId, Config, Conv2d, CpuChecks, CpuKernels, Device, DeviceSelector, ErrorKind, Grid,
+    In, Kernel, KernelMistake, Layout, Matmul, Out, OutPaged, Resize, Result, Stream,
 };
 
 use crate::common::{MIB, fails, let_others_run, mapping_device, read, stall, streams};
@@ -107,7 +107,11 @@ fn all_the_ways_of_writing_an_array_set_it() -> Result<()> {
         // SAFETY: each caller has the four elements to itself.
         unsafe { x.cast::<[i32; 4]>().write([7; 4]) }
     };
-    let ways: [&dyn Fn(&mut Array<i32>) -> Result<()>; 8] = [
+    let alone =
+        Communicator::builder().join(s.device(), 0, 1, &CommunicatorId::new(s.device())?)?;
+    type Way<'a> = &'a dyn Fn(&mut Array<i32>) -> Result<()>;
+    let ways: [Way; 9] = [
+        &|x| s.all_gather(&alone, &s.full(4, 7)?, x),
         &|x| s.fill(x, 7),
         &|x| s.upload(&[7; 4], x),
         &|x| next(&s, &s.full(4, 6)?, x),
