@@ -148,7 +148,7 @@ fn run(device: &Device, body: &str) -> Result<Vec<i32>> {
     let rows = s.pointer_table([first.view_mut(), second.view_mut()])?;
     // SAFETY: this device checks each access.
     unsafe { s.launch(&kernel, Grid::linear(128, 64), (&x, &mut y, &rows))? };
-    s.synchronize().map(|()| read(&s, &y))
+    s.to_vec(&y)?.wait()
 }
 
 #[test]

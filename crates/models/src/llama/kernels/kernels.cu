@@ -43,8 +43,8 @@ typedef Vector<HIDDEN> State;
 typedef Vector<HEAD_DIM> Head;
 typedef Vector<INTERMEDIATE> Gates;
 
-// The next kernel may start once each block has let it. A kernel that waits must have no `__restrict__`
-// pointer, which would let the compiler move a load to before the wait.
+// The next kernel may start once each block has let it. A kernel that waits has no `__restrict__` pointer,
+// since the library would have to correct its loads, and the driver to compile it again.
 #if __CUDA_ARCH__ >= 900
 __device__ void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ void wait_for_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

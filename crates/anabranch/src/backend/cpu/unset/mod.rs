@@ -280,7 +280,7 @@ fn joined(marks: impl IntoIterator<Item = Mark>) -> Mark {
     marks.into_iter().find(|&mark| mark != Mark::SET).unwrap_or_default()
 }
 
-/// `origin` is a phrase such as "a read of parameter 0 by kernel scale, at scale.cu:3".
+/// `origin` is a phrase that ends with a kernel and perhaps a line, as in "… kernel scale, at scale.cu:3".
 #[cold]
 fn reached_host(
     origin: &str,
@@ -289,14 +289,17 @@ fn reached_host(
     what: &dyn Display,
 ) -> Cause {
     let (read, line) = origin.rsplit_once(", at ").unzip();
-    let kernel = read.unwrap_or(origin).split_once("by kernel ").map(|(_, kernel)| kernel);
+    let kernel = read.unwrap_or(origin).rsplit_once(" kernel ").map(|(_, kernel)| kernel);
+    let advice = match origin.starts_with("a shuffle") {
+        true => "that shuffle has the wrong mask or lane",
+        false => "a fill, an upload or a store is missing before that read",
+    };
     Box::new(ErrorKind::KernelFault {
         kernel: kernel.unwrap_or("of unknown name").into(),
         mistake: KernelMistake::Unset,
         description: format!(
             "a result that was computed from an unset value has reached the host, at offset {offset} \
-             of {what}. The value came from {origin}. Probably a fill, an upload or a store is missing \
-             before that read"
+             of {what}. The value came from {origin}. Probably {advice}"
         ),
         parameter,
         offset: i64::try_from(offset).ok(),

@@ -97,7 +97,9 @@ typedef unsigned long ulong;
 #define INFINITY (1.0f / 0.0f)
 #define HUGE_VALF (1.0f / 0.0f)
 #define HUGE_VAL (1.0 / 0.0)
-#define NAN (-(0.0f / 0.0f))
+// Only in a constant expression is this division folded. At run time its sign would be unspecified.
+constexpr float __anabranch_nan = -(0.0f / 0.0f);
+#define NAN (+__anabranch_nan)
 #define M_E 2.718281828459045
 #define M_LOG2E 1.4426950408889634
 #define M_LOG10E 0.4342944819032518
