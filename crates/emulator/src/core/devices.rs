@@ -1,0 +1,209 @@
+//! The devices: their make, their failures, and their access to each other.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anabranch_emulator_settings::MOST_GPUS;
+use anabranch_ptx::{Heap, RESIDENT_BLOCKS};
+
+use super::error::{require, valid};
+use super::schedule::{self, Operation};
+use super::streams::Label;
+use super::{Error, Handle, Result, SETTINGS, State, lock, memory, modules};
+
+/// The compute capability. The limits below are those that it implies.
+pub const CAPABILITY: (usize, usize) = (8, 0);
+/// The most blocks on one multiprocessor.
+pub const PROCESSOR_BLOCKS: usize = 32;
+/// The most threads on one.
+pub const PROCESSOR_THREADS: usize = 2048;
+/// The shared memory of one.
+pub const PROCESSOR_SHARED: usize = 164 << 10;
+/// The shared memory that each block takes beside its own.
+pub const RESERVED_SHARED: usize = 1 << 10;
+/// The shared memory that a block can have without asking for more.
+pub const DEFAULT_SHARED: usize = 48 << 10;
+/// The most that it can ask for.
+pub const MOST_SHARED: usize = PROCESSOR_SHARED - RESERVED_SHARED;
+/// As many multiprocessors as keeps a full device within what the PTX machine can hold resident.
+pub const PROCESSORS: usize = RESIDENT_BLOCKS / PROCESSOR_BLOCKS;
+/// The largest block along each axis.
+pub const MOST_THREADS: [u32; 3] = [1024, 1024, 64];
+/// The largest grid along each axis.
+pub const MOST_BLOCKS: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+/// The place of the heap's size among the [limits](Device::limits).
+pub const HEAP_LIMIT: usize = 2;
+
+/// The state of one device.
+pub struct Device {
+    pub(super) legacy: Handle,
+    /// The last operation of each lane, until the host has waited for the device.
+    pub(super) tails: HashMap<usize, Arc<Operation>>,
+    /// The same for the blocking streams, since the last operation of the legacy stream.
+    pub(super) blocking_tails: HashMap<usize, Arc<Operation>>,
+    /// The error of the first operation that failed. Later ones are skipped.
+    pub(super) fault: Option<Error>,
+    /// Whether a wait has returned that error. From then on every call does.
+    is_fault_seen: bool,
+    /// It is made by the first launch.
+    heap: Option<Arc<Heap>>,
+    /// The pool that it starts with.
+    pub default_pool: Handle,
+    /// The pool that stream-ordered allocations come from.
+    pub pool: Handle,
+    /// The values of `cudaLimit`, in its order.
+    pub limits: [usize; 7],
+    /// The flags of `cudaSetDeviceFlags`. Like the next two, they are hints that can be read back.
+    pub flags: u32,
+    /// The preferred split of the cache.
+    pub cache_config: i32,
+    /// The preferred width of the banks of shared memory.
+    pub bank_config: i32,
+}
+
+thread_local! {
+    static CURRENT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// For each device, a bit for each other whose memory its kernels may use.
+static PEERS: [AtomicU32; MOST_GPUS] = [const { AtomicU32::new(0) }; MOST_GPUS];
+
+/// The calling thread's device.
+pub fn current() -> usize {
+    CURRENT.get()
+}
+
+/// Checks a device's number.
+pub fn numbered(number: i32) -> Result<usize> {
+    require(SETTINGS.gpus > 0, Error::NoDevice)?;
+    usize::try_from(number).ok().filter(|&one| one < SETTINGS.gpus).ok_or(Error::InvalidDevice)
+}
+
+/// Sets the calling thread's device.
+pub fn select(number: i32) -> Result {
+    numbered(number).map(|device| CURRENT.set(device))
+}
+
+/// Whether the kernels of `device` may use the memory of `peer`.
+pub fn has_peer_access(device: usize, peer: usize) -> bool {
+    PEERS[device].load(Relaxed) >> peer & 1 == 1
+}
+
+/// Gives or takes that right.
+pub fn set_peer_access(device: usize, peer: usize, is_enabled: bool) -> Result {
+    require(device != peer, Error::InvalidDevice)?;
+    let bit = 1 << peer;
+    match is_enabled {
+        true => require(
+            PEERS[device].fetch_or(bit, Relaxed) & bit == 0,
+            Error::PeerAccessAlreadyEnabled,
+        ),
+        false => {
+            // Work that was issued while the right held may still use it.
+            let mut state = lock()?;
+            let work = state.device_frontier(device);
+            schedule::wait_unseen(&mut state, &work);
+            require(PEERS[device].fetch_and(!bit, Relaxed) & bit != 0, Error::PeerAccessNotEnabled)
+        }
+    }
+}
+
+/// Waits for all of a device's work.
+pub fn synchronize(device: usize) -> Result {
+    let mut state = lock()?;
+    state.forbid_captures_on(device)?;
+    let work = state.device_frontier(device);
+    schedule::wait(&mut state, &work);
+    state.surface_fault(device)
+}
+
+/// Waits for a device's work, and then destroys all that belongs to it.
+pub fn reset(device: usize) -> Result {
+    let mut state = lock()?;
+    let work = state.device_frontier(device);
+    schedule::wait(&mut state, &work);
+    let own = state.streams.iter().filter(|(_, stream)| stream.device == device);
+    let streams: Vec<_> = own.map(|(&handle, _)| handle).collect();
+    streams.into_iter().for_each(|handle| state.remove_stream(handle));
+    state.events.retain(|_, event| event.device != device);
+    let pool = state.devices[device].default_pool;
+    state.devices[device] = state.new_device(device, pool);
+    drop(state);
+    PEERS[device].store(0, Relaxed);
+    PEERS.iter().for_each(|peers| _ = peers.fetch_and(!(1 << device), Relaxed));
+    modules::unload_all(device);
+    memory::free_all(device);
+    Ok(())
+}
+
+impl State {
+    pub(super) fn add_device(&mut self) {
+        let number = self.devices.len();
+        let pool = self.create_pool(number, usize::MAX);
+        let device = self.new_device(number, pool);
+        self.devices.push(device);
+    }
+
+    fn new_device(&mut self, number: usize, pool: Handle) -> Device {
+        Device {
+            legacy: self.add_stream(Label::Legacy(number), number, true, 0),
+            tails: HashMap::new(),
+            blocking_tails: HashMap::new(),
+            fault: None,
+            is_fault_seen: false,
+            heap: None,
+            default_pool: pool,
+            pool,
+            limits: [1 << 10, 1 << 20, 8 << 20, 2, 2048, 64, 0],
+            flags: 0,
+            cache_config: 0,
+            bank_config: 1,
+        }
+    }
+
+    /// A device whose number has been checked.
+    pub fn device(&mut self, device: usize) -> &mut Device {
+        &mut self.devices[device]
+    }
+
+    /// Fails if the program has been told that the device has failed.
+    pub fn check_device(&self, device: usize) -> Result {
+        let Device { fault, is_fault_seen, .. } = self.devices[device];
+        fault.filter(|_| is_fault_seen).map_or(Ok(()), Err)
+    }
+
+    /// The calling thread's device, after that check.
+    pub fn usable_device(&self) -> Result<usize> {
+        self.check_device(current()).map(|()| current())
+    }
+
+    /// Fails if the device has. Only calls that wait or ask do this, so timing does not decide which call fails.
+    pub(super) fn surface_fault(&mut self, device: usize) -> Result {
+        self.devices[device].is_fault_seen = self.devices[device].fault.is_some();
+        self.check_device(device)
+    }
+
+    /// The operations that end all the work that has been issued to a device.
+    pub(super) fn device_frontier(&mut self, device: usize) -> Vec<Arc<Operation>> {
+        let tails = &mut self.devices[device].tails;
+        tails.retain(|_, tail| !self.schedule.is_known(tail));
+        tails.values().cloned().collect()
+    }
+
+    /// The memory from which a device's kernels allocate.
+    pub(super) fn heap(&mut self, device: usize) -> Arc<Heap> {
+        let Device { heap, limits, .. } = &mut self.devices[device];
+        heap.get_or_insert_with(|| Arc::new(Heap::new(limits[HEAP_LIMIT]))).clone()
+    }
+
+    /// Sets the size of that memory, unless a kernel that allocates has been launched.
+    pub fn set_heap_bytes(&mut self, device: usize, bytes: usize) -> Result {
+        require(bytes <= SETTINGS.memory, Error::MemoryAllocation)?;
+        valid(self.devices[device].heap.is_none())?;
+        self.devices[device].limits[HEAP_LIMIT] = bytes;
+        Ok(())
+    }
+}

@@ -1,0 +1,278 @@
+//! Executable graphs: snapshots of graphs that can be launched and updated.
+//!
+//! A launch issues one operation for each node, with the graph's edges as its only order. The nodes are spread
+//! over lanes so that each lane follows a path, and so a missing edge is found as a missing event is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anabranch_emulator_settings::Check;
+
+use super::error::valid;
+use super::events::Point;
+use super::graph::{Action, Graphs, UserObject};
+use super::schedule::{self, Operation, Origin};
+use super::work::Work;
+use super::{Error, Handle, Result, State, checks, lock, new_handle};
+use crate::report::Site;
+
+/// A graph in which each child is replaced by its nodes, between two markers.
+#[derive(Clone, Default)]
+struct Flat {
+    /// Each comes after those that it depends on.
+    steps: Vec<Step>,
+    objects: Vec<Arc<UserObject>>,
+}
+
+#[derive(Clone)]
+struct Step {
+    /// The node that it was made from. Both markers of a child have the child's node.
+    node: Handle,
+    action: Action,
+    after: Vec<usize>,
+    device: usize,
+    site: Site,
+    is_enabled: bool,
+}
+
+pub(super) struct Executable {
+    flat: Arc<Flat>,
+    graph: Handle,
+    flags: u64,
+    /// The lane of each step.
+    lanes: Vec<usize>,
+    /// The end of the last launch, which the next one waits for.
+    last: Option<Arc<Operation>>,
+}
+
+/// The flag by which a launch first frees what the last one has left allocated.
+const AUTO_FREE: u64 = 1;
+
+/// Why an update was refused, with the numbers of `cudaGraphExecUpdateResult`.
+#[derive(Clone, Copy)]
+pub enum Mismatch {
+    /// The nodes or the edges differ.
+    Topology = 2,
+    /// A node is of another kind.
+    NodeType = 3,
+    /// A node has changed in a way that cannot be followed.
+    Parameters = 5,
+}
+
+impl Flat {
+    fn new(graphs: &Graphs, graph: Handle) -> Result<Self> {
+        let mut flat = Self::default();
+        flat.add(graphs, graph, None).map(|()| flat)
+    }
+
+    /// Adds the nodes of a graph. Those without dependencies come after the step `entry`.
+    fn add(&mut self, graphs: &Graphs, graph: Handle, entry: Option<usize>) -> Result {
+        let (graph, mut places) = (graphs.get(graph)?, HashMap::new());
+        self.objects.extend(graph.objects.values().map(|entry| entry.0.clone()));
+        for handle in graph.sorted()? {
+            let node = &graph.nodes[&handle];
+            let mut after: Vec<_> = node.dependencies.iter().map(|one| places[one]).collect();
+            after.extend(entry.filter(|_| node.dependencies.is_empty()));
+            let (action, device, site) = (node.action.clone(), node.device, node.site.clone());
+            let step = Step { node: handle, action, after, device, site, is_enabled: true };
+            self.steps.push(step.clone());
+            if let Action::Child(child) = node.action {
+                let first = self.steps.len() - 1;
+                self.add(graphs, child, Some(first))?;
+                self.steps.push(Step { after: (first..self.steps.len()).collect(), ..step });
+            }
+            places.insert(handle, self.steps.len() - 1);
+        }
+        Ok(())
+    }
+}
+
+impl Step {
+    /// Whether an executable graph can take a new action in place of this one.
+    fn accepts(&self, new: &Action) -> std::result::Result<(), Mismatch> {
+        let is_flat = |region: &super::region::Region| region.bytes() == region.width;
+        let fits = match (&self.action, new) {
+            (old, _) if old.kind() != new.kind() => return Err(Mismatch::NodeType),
+            (Action::Work(Work::Copy(old)), Action::Work(Work::Copy(new))) => {
+                let device = |side: &super::copy::Side| {
+                    side.allocation.as_ref().filter(|one| !one.is_host_visible()).map(|x| x.device)
+                };
+                (device(&old.to), device(&old.from)) == (device(&new.to), device(&new.from))
+            }
+            (Action::Work(Work::Fill(old)), Action::Work(Work::Fill(new))) => {
+                let (old, new) = (old.to.region, new.to.region);
+                is_flat(&old) && is_flat(&new)
+                    || (old.width, old.repeats) == (new.width, new.repeats)
+            }
+            _ => true,
+        };
+        if fits { Ok(()) } else { Err(Mismatch::Parameters) }
+    }
+}
+
+/// Gives some steps the actions of others, unless the two differ in shape. `new` counts its places from `first`.
+fn update(
+    old: &mut [Step],
+    new: Vec<Step>,
+    first: usize,
+) -> std::result::Result<(), (Mismatch, Handle)> {
+    if old.len() != new.len() {
+        return Err((Mismatch::Topology, 0));
+    }
+    for (old, new) in old.iter().zip(&new) {
+        let after = old.after.iter().filter_map(|place| place.checked_sub(first));
+        let same = after.eq(new.after.iter().copied());
+        (if same { old.accepts(&new.action) } else { Err(Mismatch::Topology) })
+            .map_err(|mismatch| (mismatch, new.node))?;
+    }
+    old.iter_mut().zip(new).for_each(|(old, new)| (old.action, old.site) = (new.action, new.site));
+    Ok(())
+}
+
+impl State {
+    fn executable(&mut self, handle: Handle) -> Result<&mut Executable> {
+        self.executables.get_mut(&handle).ok_or(Error::InvalidValue)
+    }
+
+    /// Takes a snapshot of a graph. One that allocates or frees can have only one at a time.
+    pub fn instantiate(&mut self, graph: Handle, flags: u64) -> Result<Handle> {
+        let has_other = || self.executables.values().any(|other| other.graph == graph);
+        valid(!(self.graphs.get(graph)?.has_memory_nodes() && has_other()))?;
+        let flat = Flat::new(&self.graphs, graph)?;
+        // A step continues the lane of a dependency that no other step has continued.
+        let (mut lanes, mut is_continued) = (Vec::new(), vec![false; flat.steps.len()]);
+        for step in &flat.steps {
+            let open = step.after.iter().find(|&&place| !is_continued[place]);
+            open.inspect(|&&place| is_continued[place] = true);
+            lanes.push(open.map_or_else(|| self.schedule.take_lane(), |&place| lanes[place]));
+        }
+        let (handle, flat) = (new_handle(), Arc::new(flat));
+        self.executables.insert(handle, Executable { flat, graph, flags, lanes, last: None });
+        Ok(handle)
+    }
+
+    /// Launches that have been issued go on.
+    pub fn destroy_executable(&mut self, handle: Handle) -> Result {
+        let mut lanes = self.executables.remove(&handle).ok_or(Error::InvalidValue)?.lanes;
+        lanes.sort_unstable();
+        lanes.dedup();
+        lanes.into_iter().for_each(|lane| self.schedule.free_lane(lane));
+        Ok(())
+    }
+
+    /// The flags that it was instantiated with.
+    pub fn executable_flags(&mut self, handle: Handle) -> Result<u64> {
+        Ok(self.executable(handle)?.flags)
+    }
+
+    /// Takes the actions of a graph of the same shape. A refusal names the graph's node that differs, or 0.
+    pub fn update_executable(
+        &mut self,
+        handle: Handle,
+        graph: Handle,
+    ) -> Result<Option<(Mismatch, Handle)>> {
+        let new = Flat::new(&self.graphs, graph)?;
+        let flat = Arc::make_mut(&mut self.executable(handle)?.flat);
+        let refusal = update(&mut flat.steps, new.steps, 0).err();
+        if refusal.is_none() {
+            flat.objects = new.objects;
+        }
+        Ok(refusal)
+    }
+
+    /// The steps from that of a node onwards, and the place of the first.
+    fn steps_from(&mut self, handle: Handle, node: Handle) -> Result<(&mut [Step], usize)> {
+        let steps = &mut Arc::make_mut(&mut self.executable(handle)?.flat).steps;
+        let place = steps.iter().position(|step| step.node == node).ok_or(Error::InvalidValue)?;
+        Ok((&mut steps[place..], place))
+    }
+
+    /// Changes what one node does in later launches.
+    pub fn update_step(&mut self, handle: Handle, node: Handle, action: Action) -> Result {
+        let child = match action {
+            Action::Child(child) => Some(Flat::new(&self.graphs, child)?),
+            _ => self.prepare(action.clone()).map(|_| None)?,
+        };
+        let (steps, place) = self.steps_from(handle, node)?;
+        valid(steps[0].accepts(&action).is_ok() && !action.is_about_memory())?;
+        if let Some(child) = child {
+            let end = steps.iter().rposition(|step| step.node == node).unwrap_or(1);
+            return valid(update(&mut steps[1..end], child.steps, place + 1).is_ok());
+        }
+        (steps[0].action, steps[0].site) = (action, Site::here());
+        Ok(())
+    }
+
+    /// Whether a kernel, a copy or a fill runs in later launches.
+    pub fn is_step_enabled(&mut self, handle: Handle, node: Handle) -> Result<&mut bool> {
+        let step = &mut self.steps_from(handle, node)?.0[0];
+        valid(step.action.kind() <= 2).map(|()| &mut step.is_enabled)
+    }
+}
+
+/// Counts a launch's allocations towards the limit, and its frees. If one is refused, nothing changes.
+fn account(steps: &[Step]) -> Result {
+    let change = |step: &Step, is_undone: bool| match (&step.action, is_undone) {
+        (Action::Allocate(reserved), false) => {
+            valid(reserved.allocation.is_released()).and_then(|()| reserved.allocation.claim())
+        }
+        (Action::Allocate(reserved), true) => reserved.allocation.release(),
+        (Action::Work(Work::Free(allocation)), false) => allocation.release(),
+        (Action::Work(Work::Free(allocation)), true) => allocation.claim(),
+        _ => Ok(()),
+    };
+    steps.iter().enumerate().try_for_each(|(done, step)| {
+        let undo = |_: &Error| steps[..done].iter().rev().for_each(|step| _ = change(step, true));
+        change(step, false).inspect_err(undo)
+    })
+}
+
+/// Launches an executable graph in a stream.
+pub fn launch(handle: Handle, stream: Handle) -> Result {
+    let mut state = lock()?;
+    let stream = state.resolve(stream)?;
+    state.executable(handle)?;
+    state.forbid_capture(stream)?;
+    let Executable { flat, flags, lanes, last, .. } = state.executable(handle)?;
+    let (flat, frees_first, lanes, last) =
+        (flat.clone(), *flags & AUTO_FREE != 0, lanes.clone(), last.clone());
+    let mut entry = state.append(stream, Work::Marker, last.as_slice());
+    for step in flat.steps.iter().filter(|_| frees_first) {
+        if let Action::Allocate(reserved) = &step.action
+            && reserved.allocation.release().is_ok()
+        {
+            entry = state.append(stream, Work::Free(reserved.allocation.clone()), &[]);
+        }
+    }
+    account(&flat.steps).inspect_err(|_| schedule::start(&mut state, &entry, false))?;
+    let (graph, label) = (Some(Arc::new(Site::here())), state.streams[&stream].label.clone());
+    let (mut issued, mut may_share) = (Vec::<Arc<Operation>>::new(), false);
+    for (step, lane) in flat.steps.iter().zip(lanes) {
+        let mut after: Vec<_> = step.after.iter().map(|&place| issued[place].clone()).collect();
+        after.extend(step.after.is_empty().then(|| entry.clone()));
+        if let Action::Wait(event) = step.action
+            && let Ok(Point::Marker(marker)) = state.event(event).map(|event| &event.point)
+        {
+            after.push(marker.clone());
+        }
+        let work = match &step.action {
+            Action::Work(work) if step.is_enabled => work.clone(),
+            Action::Allocate(reserved) => Work::Allocate(reserved.allocation.clone()),
+            _ => Work::Marker,
+        };
+        may_share = may_share || (checks(Check::Host) && work.may_share_with_host());
+        let (stream, site, graph) = (label.clone(), step.site.clone(), graph.clone());
+        let origin = Origin { lane, device: step.device, stream, site, graph };
+        let operation = state.issue(origin, work, &after);
+        if let Action::Record(event) = step.action
+            && let Ok(event) = state.event(event)
+        {
+            event.point = Point::Marker(operation.clone());
+        }
+        issued.push(operation);
+    }
+    let end = state.append(stream, Work::Keep(flat), &issued);
+    state.executable(handle)?.last = Some(end.clone());
+    schedule::start(&mut state, &end, may_share);
+    Ok(())
+}
