@@ -11,3 +11,4 @@
 
 pub mod core;
 mod report;
+mod runtime;

@@ -25,6 +25,13 @@ pub fn map(bytes: usize, protection: i32) -> Option<usize> {
     (start != libc::MAP_FAILED).then(|| start.expose_provenance())
 }
 
+/// Whether the process has any memory at an address.
+pub fn is_mapped(address: usize) -> bool {
+    let page = address / *PAGE * *PAGE;
+    // SAFETY: the call writes one byte for the one page, and does not touch that page.
+    unsafe { libc::mincore(page as _, 1, &mut 0) == 0 }
+}
+
 /// The pages that lie wholly within `range`. The result may be empty.
 pub fn whole_pages(range: Range<usize>) -> Range<usize> {
     range.start.next_multiple_of(*PAGE)..range.end / *PAGE * *PAGE

@@ -130,7 +130,7 @@ impl State {
         }
     }
 
-    fn is_legacy(&self, stream: Handle) -> bool {
+    pub(super) fn is_legacy(&self, stream: Handle) -> bool {
         self.devices[self.streams[&stream].device].legacy == stream
     }
 

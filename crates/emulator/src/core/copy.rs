@@ -12,7 +12,7 @@ use super::memory::{self, Allocation, Freed, Space};
 use super::region::Region;
 use super::streams::{self, Wait};
 use super::work::Work;
-use super::{Error, Handle, Result, lock, marks};
+use super::{Error, Handle, Result, devices, lock, marks};
 use crate::report;
 
 /// The source or the target of a copy or a fill.
@@ -39,6 +39,11 @@ impl Side {
         }
         valid(found.holds(address, region.span()))?;
         Ok(Self { region, allocation: Some(found) })
+    }
+
+    /// The device whose own memory it is.
+    pub(super) fn device(&self) -> Option<usize> {
+        self.allocation.as_ref().filter(|one| !one.is_host_visible()).map(|one| one.device)
     }
 
     fn is_pageable(&self) -> bool {
@@ -84,14 +89,21 @@ impl Transfer {
 
     /// Submits the copy, and waits for as much as CUDA's rules for its two kinds of memory say.
     pub fn submit(mut self, stream: Handle, is_async: bool) -> Result {
-        let is_captured = {
+        let (is_captured, is_legacy) = {
             let mut state = lock()?;
             let stream = state.resolve(stream)?;
-            state.is_capturing(stream)?
+            (state.is_capturing(stream)?, state.is_legacy(stream))
         };
         let Self { to, from, .. } = &self;
+        // In a default stream, a copy between two devices is ordered with all the work of both.
+        let peers = to.device().zip(from.device()).filter(|(to, from)| to != from);
+        let peers = peers.filter(|_| is_legacy || !is_async);
+        if let Some((to, from)) = peers {
+            [devices::current(), to, from].into_iter().try_for_each(devices::synchronize)?;
+        }
         let wait = match is_async {
             true if is_captured => Wait::No,
+            _ if peers.is_some() => Wait::Done,
             _ if to.is_pageable() || (to.is_on_host() && from.is_on_host()) => Wait::Done,
             false if self.shares_with_host() => Wait::Done,
             false if from.is_pageable() => Wait::Earlier,

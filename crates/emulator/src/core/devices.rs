@@ -56,16 +56,16 @@ pub struct Device {
     pub pool: Handle,
     /// The values of `cudaLimit`, in its order.
     pub limits: [usize; 7],
-    /// The flags of `cudaSetDeviceFlags`. Like the next two, they are hints that can be read back.
+    /// The flags of `cudaSetDeviceFlags`. Like the next, they are hints that can be read back.
     pub flags: u32,
     /// The preferred split of the cache.
     pub cache_config: i32,
-    /// The preferred width of the banks of shared memory.
-    pub bank_config: i32,
 }
 
 thread_local! {
-    static CURRENT: Cell<usize> = const { Cell::new(0) };
+    /// The device that this thread has chosen, and the one that it has until then.
+    static CHOSEN: Cell<Option<usize>> = const { Cell::new(None) };
+    static PREFERRED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// For each device, a bit for each other whose memory its kernels may use.
@@ -73,7 +73,7 @@ static PEERS: [AtomicU32; MOST_GPUS] = [const { AtomicU32::new(0) }; MOST_GPUS];
 
 /// The calling thread's device.
 pub fn current() -> usize {
-    CURRENT.get()
+    CHOSEN.get().unwrap_or(PREFERRED.get())
 }
 
 /// Checks a device's number.
@@ -84,7 +84,12 @@ pub fn numbered(number: i32) -> Result<usize> {
 
 /// Sets the calling thread's device.
 pub fn select(number: i32) -> Result {
-    numbered(number).map(|device| CURRENT.set(device))
+    numbered(number).map(|device| CHOSEN.set(Some(device)))
+}
+
+/// Sets the device that the calling thread has unless it selects one.
+pub fn prefer(number: i32) -> Result {
+    numbered(number).map(|device| PREFERRED.set(device))
 }
 
 /// Whether the kernels of `device` may use the memory of `peer`.
@@ -160,7 +165,6 @@ impl State {
             limits: [1 << 10, 1 << 20, 8 << 20, 2, 2048, 64, 0],
             flags: 0,
             cache_config: 0,
-            bank_config: 1,
         }
     }
 

@@ -94,10 +94,7 @@ impl Step {
         let fits = match (&self.action, new) {
             (old, _) if old.kind() != new.kind() => return Err(Mismatch::NodeType),
             (Action::Work(Work::Copy(old)), Action::Work(Work::Copy(new))) => {
-                let device = |side: &super::copy::Side| {
-                    side.allocation.as_ref().filter(|one| !one.is_host_visible()).map(|x| x.device)
-                };
-                (device(&old.to), device(&old.from)) == (device(&new.to), device(&new.from))
+                (old.to.device(), old.from.device()) == (new.to.device(), new.from.device())
             }
             (Action::Work(Work::Fill(old)), Action::Work(Work::Fill(new))) => {
                 let (old, new) = (old.to.region, new.to.region);

@@ -279,6 +279,11 @@ impl Allocation {
         self.is_released.load(Relaxed)
     }
 
+    /// Whether it belongs to a graph or to a module, which outlives any free of it.
+    pub fn is_held(&self) -> bool {
+        self.is_held.load(Relaxed)
+    }
+
     /// What freed it, once that has taken effect.
     pub fn freed(&self) -> Option<Freed> {
         self.freed.lock().clone()

@@ -98,7 +98,7 @@ static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
         IS_FORKED.store(true, Relaxed);
     }
     extern "C" fn at_exit() {
-        if !IS_FORKED.load(Relaxed) {
+        if !is_forked() {
             let _ = std::panic::catch_unwind(schedule::drain);
         }
     }
@@ -112,9 +112,14 @@ static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
     Mutex::new(state)
 });
 
+/// Whether this process is a child that was forked after the first use.
+pub fn is_forked() -> bool {
+    IS_FORKED.load(Relaxed)
+}
+
 /// Locks the state. As on a GPU, a child that was forked after the first use can do nothing.
 pub fn lock() -> Result<Locked> {
-    match (IS_FORKED.load(Relaxed), SETTINGS.gpus) {
+    match (is_forked(), SETTINGS.gpus) {
         (true, _) => Err(Error::InitializationError),
         (_, 0) => Err(Error::NoDevice),
         _ => Ok(STATE.lock()),

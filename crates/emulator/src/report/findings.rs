@@ -8,6 +8,7 @@ use anabranch_ptx::{Fault, FaultKind};
 
 use super::output::{Party, Report, stream_name};
 use super::site::Site;
+use crate::core::arena::is_mapped;
 use crate::core::history::{Touch, Verb};
 use crate::core::memory::{self, Allocation, Freed};
 use crate::core::schedule::Operation;
@@ -131,13 +132,6 @@ pub fn device_pointer(site: Site, address: usize, is_write: Option<bool>) {
     let memory = allocation.as_ref().and_then(|allocation| byte(allocation, address));
     let advice = "Copy it with cudaMemcpy, or allocate it with cudaMallocManaged.".into();
     Report { kind: Kind::DevicePointer, summary, parties: vec![host], memory, advice }.send();
-}
-
-/// Whether the process has any memory at an address.
-fn is_mapped(address: usize) -> bool {
-    let page = address / *crate::core::arena::PAGE * *crate::core::arena::PAGE;
-    // SAFETY: the call writes one byte for the one page, and does not touch that page.
-    unsafe { libc::mincore(page as _, 1, &mut 0) == 0 }
 }
 
 /// The kind of report and the advice for an address that a device cannot use.
