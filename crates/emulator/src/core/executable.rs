@@ -3,11 +3,12 @@
 //! A launch issues one operation for each node, with the graph's edges as its only order. The nodes are spread
 //! over lanes so that each lane follows a path, and so a missing edge is found as a missing event is.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anabranch_emulator_settings::Check;
 
+use super::conditional::Condition;
 use super::error::valid;
 use super::events::Point;
 use super::graph::{Action, Graphs, UserObject};
@@ -18,10 +19,12 @@ use crate::report::Site;
 
 /// A graph in which each child is replaced by its nodes, between two markers.
 #[derive(Clone, Default)]
-struct Flat {
+pub struct Flat {
     /// Each comes after those that it depends on.
     steps: Vec<Step>,
     objects: Vec<Arc<UserObject>>,
+    /// These include the conditions of its bodies.
+    conditions: Vec<Arc<Condition>>,
 }
 
 #[derive(Clone)]
@@ -60,20 +63,39 @@ pub enum Mismatch {
 }
 
 impl Flat {
-    fn new(graphs: &Graphs, graph: Handle) -> Result<Self> {
+    pub(super) fn new(graphs: &Graphs, graph: Handle) -> Result<Self> {
         let mut flat = Self::default();
         flat.add(graphs, graph, None).map(|()| flat)
+    }
+
+    pub(super) fn kinds(&self) -> impl Iterator<Item = u32> {
+        self.steps.iter().map(|step| step.action.kind())
+    }
+
+    pub(super) fn may_share_with_host(&self) -> bool {
+        let may = |step: &Step| matches!(&step.action, Action::Work(w) if w.may_share_with_host());
+        self.steps.iter().any(may)
     }
 
     /// Adds the nodes of a graph. Those without dependencies come after the step `entry`.
     fn add(&mut self, graphs: &Graphs, graph: Handle, entry: Option<usize>) -> Result {
         let (graph, mut places) = (graphs.get(graph)?, HashMap::new());
         self.objects.extend(graph.objects.values().map(|entry| entry.0.clone()));
+        self.conditions.extend(graph.conditions.iter().cloned());
         for handle in graph.sorted()? {
             let node = &graph.nodes[&handle];
             let mut after: Vec<_> = node.dependencies.iter().map(|one| places[one]).collect();
             after.extend(entry.filter(|_| node.dependencies.is_empty()));
-            let (action, device, site) = (node.action.clone(), node.device, node.site.clone());
+            let action = match &node.action {
+                Action::Choice(choice) => {
+                    let choice = choice.snapshot(graphs)?;
+                    self.conditions
+                        .extend(choice.bodies.iter().flat_map(|one| one.conditions.clone()));
+                    Action::Work(Work::Choice(Arc::new(choice)))
+                }
+                other => other.clone(),
+            };
+            let (device, site) = (node.device, node.site.clone());
             let step = Step { node: handle, action, after, device, site, is_enabled: true };
             self.steps.push(step.clone());
             if let Action::Child(child) = node.action {
@@ -131,29 +153,70 @@ impl State {
         self.executables.get_mut(&handle).ok_or(Error::InvalidValue)
     }
 
-    /// Takes a snapshot of a graph. One that allocates or frees can have only one at a time.
+    /// Takes a snapshot of a graph. One that allocates, frees or chooses can have only one at a time.
     pub fn instantiate(&mut self, graph: Handle, flags: u64) -> Result<Handle> {
         let has_other = || self.executables.values().any(|other| other.graph == graph);
-        valid(!(self.graphs.get(graph)?.has_memory_nodes() && has_other()))?;
+        valid(!(self.graphs.get(graph)?.has_unique_nodes() && has_other()))?;
         let flat = Flat::new(&self.graphs, graph)?;
-        // A step continues the lane of a dependency that no other step has continued.
+        let (handle, lanes, flat) = (new_handle(), self.take_lanes(&flat), Arc::new(flat));
+        self.executables.insert(handle, Executable { flat, graph, flags, lanes, last: None });
+        Ok(handle)
+    }
+
+    /// Gives each step a lane: that of a dependency that no other step has continued, or else a new one.
+    pub(super) fn take_lanes(&mut self, flat: &Flat) -> Vec<usize> {
         let (mut lanes, mut is_continued) = (Vec::new(), vec![false; flat.steps.len()]);
         for step in &flat.steps {
             let open = step.after.iter().find(|&&place| !is_continued[place]);
             open.inspect(|&&place| is_continued[place] = true);
             lanes.push(open.map_or_else(|| self.schedule.take_lane(), |&place| lanes[place]));
         }
-        let (handle, flat) = (new_handle(), Arc::new(flat));
-        self.executables.insert(handle, Executable { flat, graph, flags, lanes, last: None });
-        Ok(handle)
+        lanes
+    }
+
+    pub(super) fn free_lanes(&mut self, lanes: BTreeSet<usize>) {
+        lanes.into_iter().for_each(|lane| self.schedule.free_lane(lane));
+    }
+
+    /// Issues an operation for each step, all after `entry`. They name the stream and the launch of `origin`.
+    pub(super) fn issue_steps(
+        &mut self,
+        flat: &Flat,
+        lanes: &[usize],
+        entry: &Arc<Operation>,
+        origin: &Origin,
+    ) -> Vec<Arc<Operation>> {
+        let mut issued = Vec::<Arc<Operation>>::new();
+        for (step, &lane) in flat.steps.iter().zip(lanes) {
+            let mut after: Vec<_> = step.after.iter().map(|&place| issued[place].clone()).collect();
+            after.extend(step.after.is_empty().then(|| entry.clone()));
+            if let Action::Wait(event) = step.action
+                && let Ok(Point::Marker(marker)) = self.event(event).map(|event| &event.point)
+            {
+                after.push(marker.clone());
+            }
+            let work = match &step.action {
+                Action::Work(work) if step.is_enabled => work.clone(),
+                Action::Allocate(reserved) => Work::Allocate(reserved.allocation.clone()),
+                _ => Work::Marker,
+            };
+            let origin =
+                Origin { lane, device: step.device, site: step.site.clone(), ..origin.clone() };
+            let operation = self.issue(origin, work, &after);
+            if let Action::Record(event) = step.action
+                && let Ok(event) = self.event(event)
+            {
+                event.point = Point::Marker(operation.clone());
+            }
+            issued.push(operation);
+        }
+        issued
     }
 
     /// Launches that have been issued go on.
     pub fn destroy_executable(&mut self, handle: Handle) -> Result {
-        let mut lanes = self.executables.remove(&handle).ok_or(Error::InvalidValue)?.lanes;
-        lanes.sort_unstable();
-        lanes.dedup();
-        lanes.into_iter().for_each(|lane| self.schedule.free_lane(lane));
+        let lanes = self.executables.remove(&handle).ok_or(Error::InvalidValue)?.lanes;
+        self.free_lanes(lanes.into_iter().collect());
         Ok(())
     }
 
@@ -172,7 +235,7 @@ impl State {
         let flat = Arc::make_mut(&mut self.executable(handle)?.flat);
         let refusal = update(&mut flat.steps, new.steps, 0).err();
         if refusal.is_none() {
-            flat.objects = new.objects;
+            (flat.objects, flat.conditions) = (new.objects, new.conditions);
         }
         Ok(refusal)
     }
@@ -191,7 +254,7 @@ impl State {
             _ => self.prepare(action.clone()).map(|_| None)?,
         };
         let (steps, place) = self.steps_from(handle, node)?;
-        valid(steps[0].accepts(&action).is_ok() && !action.is_about_memory())?;
+        valid(steps[0].accepts(&action).is_ok() && !action.is_unique())?;
         if let Some(child) = child {
             let end = steps.iter().rposition(|step| step.node == node).unwrap_or(1);
             return valid(update(&mut steps[1..end], child.steps, place + 1).is_ok());
@@ -242,32 +305,13 @@ pub fn launch(handle: Handle, stream: Handle) -> Result {
         }
     }
     account(&flat.steps).inspect_err(|_| schedule::start(&mut state, &entry, false))?;
-    let (graph, label) = (Some(Arc::new(Site::here())), state.streams[&stream].label.clone());
-    let (mut issued, mut may_share) = (Vec::<Arc<Operation>>::new(), false);
-    for (step, lane) in flat.steps.iter().zip(lanes) {
-        let mut after: Vec<_> = step.after.iter().map(|&place| issued[place].clone()).collect();
-        after.extend(step.after.is_empty().then(|| entry.clone()));
-        if let Action::Wait(event) = step.action
-            && let Ok(Point::Marker(marker)) = state.event(event).map(|event| &event.point)
-        {
-            after.push(marker.clone());
-        }
-        let work = match &step.action {
-            Action::Work(work) if step.is_enabled => work.clone(),
-            Action::Allocate(reserved) => Work::Allocate(reserved.allocation.clone()),
-            _ => Work::Marker,
-        };
-        may_share = may_share || (checks(Check::Host) && work.may_share_with_host());
-        let (stream, site, graph) = (label.clone(), step.site.clone(), graph.clone());
-        let origin = Origin { lane, device: step.device, stream, site, graph };
-        let operation = state.issue(origin, work, &after);
-        if let Action::Record(event) = step.action
-            && let Ok(event) = state.event(event)
-        {
-            event.point = Point::Marker(operation.clone());
-        }
-        issued.push(operation);
+    for reset in flat.conditions.iter().filter_map(|condition| condition.reset.clone()) {
+        entry = state.append(stream, reset, &[]);
     }
+    let graph = Some(Arc::new(Site::here()));
+    let origin = Origin { graph, ..state.streams[&stream].origin(Site::default()) };
+    let issued = state.issue_steps(&flat, &lanes, &entry, &origin);
+    let may_share = checks(Check::Host) && flat.may_share_with_host();
     let end = state.append(stream, Work::Keep(flat), &issued);
     state.executable(handle)?.last = Some(end.clone());
     schedule::start(&mut state, &end, may_share);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::conditional::{Choice, Condition};
 use super::error::{require, valid};
 use super::memory::{self, Allocation, Freed, Space};
 use super::streams::Attributes;
@@ -43,6 +44,8 @@ pub enum Action {
     Allocate(Arc<Reservation>),
     /// It runs a graph that belongs to the node.
     Child(Handle),
+    /// It runs some of the graphs that belong to it, as a condition says.
+    Choice(Arc<Choice<Handle>>),
     /// It records this event.
     Record(Handle),
     /// It waits for this event.
@@ -70,11 +73,13 @@ impl Action {
             Self::Record(_) => 7,
             Self::Allocate(_) | Self::Work(Work::Allocate(_)) => 10,
             Self::Work(Work::Free(_)) => 11,
+            Self::Choice(_) | Self::Work(Work::Choice(_)) => 13,
         }
     }
 
-    pub(super) fn is_about_memory(&self) -> bool {
-        matches!(self, Self::Allocate(_) | Self::Work(Work::Free(_)))
+    /// Whether it owns memory or a condition, so that it can be neither cloned nor changed.
+    pub(super) fn is_unique(&self) -> bool {
+        self.kind() >= 10
     }
 }
 
@@ -118,6 +123,7 @@ pub struct Graph {
     /// Handles only grow, so these are in the order in which they were added.
     pub nodes: BTreeMap<Handle, Node>,
     pub(super) objects: References,
+    pub(super) conditions: Vec<Arc<Condition>>,
     /// Whether it belongs to a node of another graph.
     is_child: bool,
 }
@@ -129,8 +135,8 @@ impl Graph {
         nodes.flat_map(|(&to, node)| node.dependencies.iter().map(move |&from| (from, to)))
     }
 
-    pub(super) fn has_memory_nodes(&self) -> bool {
-        self.nodes.values().any(|node| node.action.is_about_memory())
+    pub(super) fn has_unique_nodes(&self) -> bool {
+        self.nodes.values().any(|node| node.action.is_unique())
     }
 
     /// The nodes in an order that puts each after its dependencies. It fails if they form a cycle.
@@ -187,12 +193,23 @@ impl Graphs {
         handle
     }
 
+    /// Makes an empty graph for a node to own.
+    pub(super) fn create_child(&mut self) -> Handle {
+        let handle = new_handle();
+        self.all.insert(handle, Graph { is_child: true, ..Graph::default() });
+        handle
+    }
+
+    pub(super) fn conditions(&self) -> impl Iterator<Item = &Arc<Condition>> {
+        self.all.values().flat_map(|graph| &graph.conditions)
+    }
+
     /// The graph with this handle.
     pub fn get(&self, graph: Handle) -> Result<&Graph> {
         self.all.get(&graph).ok_or(Error::InvalidValue)
     }
 
-    fn get_mut(&mut self, graph: Handle) -> Result<&mut Graph> {
+    pub(super) fn get_mut(&mut self, graph: Handle) -> Result<&mut Graph> {
         self.all.get_mut(&graph).ok_or(Error::InvalidValue)
     }
 
@@ -213,10 +230,15 @@ impl Graphs {
         Ok(())
     }
 
-    /// Destroys the child graph of an action that no node has any more.
+    /// Destroys the graphs of an action that no node has any more.
     fn discard(&mut self, action: &Action) {
-        let Action::Child(graph) = action else { return };
-        for (handle, node) in self.all.remove(graph).unwrap_or_default().nodes {
+        let children = match action {
+            Action::Child(graph) => std::slice::from_ref(graph),
+            Action::Choice(choice) => &choice.bodies,
+            _ => return,
+        };
+        let children: Vec<_> = children.iter().filter_map(|child| self.all.remove(child)).collect();
+        for (handle, node) in children.into_iter().flat_map(|child| child.nodes) {
             self.owners.remove(&handle);
             self.discard(&node.action);
         }
@@ -238,7 +260,10 @@ impl Graphs {
     ) -> Result<Handle> {
         self.check_nodes(graph, after).inspect_err(|_| self.discard(&action))?;
         if let Action::Work(Work::Free(new)) = &action {
-            let frees_same = |node: &Node| matches!(&node.action, Action::Work(Work::Free(old)) if Arc::ptr_eq(old, new));
+            let frees_same = |node: &Node| match &node.action {
+                Action::Work(Work::Free(old)) => Arc::ptr_eq(old, new),
+                _ => false,
+            };
             valid(!self.get(graph)?.nodes.values().any(frees_same))?;
         }
         let (dependencies, attributes, site) = (after.to_vec(), Attributes::new(), Site::here());
@@ -252,7 +277,7 @@ impl Graphs {
     /// Gives a node another prepared action of the same kind.
     pub fn replace(&mut self, node: Handle, mut action: Action) -> Result {
         let outcome = self.node(node).and_then(|node| {
-            valid(node.action.kind() == action.kind() && !action.is_about_memory())?;
+            valid(node.action.kind() == action.kind() && !action.is_unique())?;
             std::mem::swap(&mut node.action, &mut action);
             node.site = Site::here();
             Ok(())
@@ -264,7 +289,7 @@ impl Graphs {
     /// Removes a node and its edges.
     pub fn remove(&mut self, handle: Handle) -> Result {
         let graph = self.get_mut(self.owner(handle)?)?;
-        require(!graph.has_memory_nodes(), Error::NotSupported)?;
+        require(!graph.has_unique_nodes(), Error::NotSupported)?;
         graph.nodes.values_mut().for_each(|node| node.dependencies.retain(|&one| one != handle));
         let removed = graph.nodes.remove(&handle);
         self.owners.remove(&handle);
@@ -274,7 +299,7 @@ impl Graphs {
 
     /// Adds edges that a graph lacks, or removes edges that it has. If one is wrong, none changes.
     pub fn link(&mut self, graph: Handle, edges: &[(Handle, Handle)], adds: bool) -> Result {
-        require(adds || !self.get(graph)?.has_memory_nodes(), Error::NotSupported)?;
+        require(adds || !self.get(graph)?.has_unique_nodes(), Error::NotSupported)?;
         let mut seen = HashSet::new();
         for &(from, to) in edges {
             self.check_nodes(graph, &[from, to])?;
@@ -302,7 +327,7 @@ impl Graphs {
     /// Clones a graph and its children.
     pub fn duplicate(&mut self, original: Handle, is_child: bool) -> Result<Handle> {
         let original = self.get(original)?;
-        require(!original.has_memory_nodes(), Error::NotSupported)?;
+        require(!original.has_unique_nodes(), Error::NotSupported)?;
         let (old, objects) = (original.nodes.clone(), original.objects.clone());
         let handles: HashMap<_, _> = old.keys().map(|&old| (old, new_handle())).collect();
         let (graph, mut nodes) = (new_handle(), BTreeMap::new());
@@ -315,7 +340,7 @@ impl Graphs {
             self.owners.insert(handles[&old], graph);
             nodes.insert(handles[&old], node);
         }
-        self.all.insert(graph, Graph { nodes, objects, is_child });
+        self.all.insert(graph, Graph { nodes, objects, conditions: Vec::new(), is_child });
         Ok(graph)
     }
 

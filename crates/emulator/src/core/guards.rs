@@ -67,11 +67,9 @@ impl Guard {
         let is_wanted = !touch.is_atomic && allocation.is_writable() && checks(Check::Host);
         let ranges = touch.ranges.iter().take_while(move |_| is_wanted);
         let all = ranges.map(|bytes| pages(allocation, bytes)).filter(|pages| !pages.is_empty());
-        all.take(MOST / 4).map(|pages| {
-            let (operation, place) = (touch.operation.clone(), touch.place.clone());
-            let touch = Touch { operation, place, ranges: Vec::new(), ..*touch };
-            Self { allocation: allocation.clone(), pages, touch }
-        })
+        let guard =
+            |pages| Self { allocation: allocation.clone(), pages, touch: touch.at(Vec::new()) };
+        all.take(MOST / 4).map(guard)
     }
 }
 

@@ -34,7 +34,6 @@ pub enum Verb {
 }
 
 /// One way in which an operation has touched an allocation.
-#[derive(Clone)]
 pub struct Touch {
     /// That operation.
     pub operation: Arc<Operation>,
@@ -49,6 +48,11 @@ pub struct Touch {
 }
 
 impl Touch {
+    /// The same kind of touch by the same code, of other bytes.
+    pub fn at(&self, ranges: Vec<Range<usize>>) -> Self {
+        Self { operation: self.operation.clone(), place: self.place.clone(), ranges, ..*self }
+    }
+
     /// Whether one of two touches of the same bytes may be a signal that the other waits for.
     fn may_signal(&self, other: &Self) -> bool {
         let sets_flag = |touch: &Self| {
@@ -109,8 +113,7 @@ impl History {
         let mut conflicts: Vec<Touch> = Vec::new();
         for (Entry { touch: old, .. }, bytes) in self.unordered(&touch, clock) {
             if !old.may_signal(&touch) && !conflicts.iter().any(|one| one.is_from_same_code(old)) {
-                let (operation, place) = (old.operation.clone(), old.place.clone());
-                conflicts.push(Touch { operation, place, ranges: vec![bytes], ..*old });
+                conflicts.push(old.at(vec![bytes]));
             }
         }
         self.0.retain_mut(|lane| {

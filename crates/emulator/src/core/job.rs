@@ -10,7 +10,7 @@ use super::clock::Clock;
 use super::guards::{Guard, InUse};
 use super::history::{Touch, Verb};
 use super::memory::{Allocation, Freed};
-use super::region::{Region, first_shared};
+use super::region::Region;
 use super::schedule::Operation;
 use super::{checks, marks};
 use crate::report;
@@ -63,11 +63,10 @@ impl Job {
                 }
             }
             if checks(Check::Order) {
-                let own = touch.clone();
+                let own = touch.at(Vec::new());
                 let conflicts = allocation.history.lock().enter(touch, &self.clock, horizon);
                 for other in conflicts {
-                    let bytes = first_shared(&own.ranges, &other.ranges).unwrap_or_default();
-                    report::unordered([&own, &other], &allocation, bytes);
+                    report::unordered([&own, &other], &allocation, other.ranges[0].clone());
                 }
             }
         }

@@ -218,7 +218,7 @@ impl Launch {
             (own, rest) = rest.split_at(rest.partition_point(|range| range.start < end).max(1));
             let ranges =
                 own.iter().map(|one| one.start - start..one.end.min(end) - start).collect();
-            if is_atomic && within.is_host_visible() && (!is_written || self.function.may_signal) {
+            if is_atomic && within.is_host_visible() {
                 job.follows_host = true;
                 self.function.has_polled_host.fetch_or(!is_written, Relaxed);
             }

@@ -15,6 +15,7 @@
 pub mod arena;
 pub mod capture;
 pub mod clock;
+pub mod conditional;
 pub mod copy;
 pub mod devices;
 pub mod error;

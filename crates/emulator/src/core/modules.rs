@@ -14,6 +14,7 @@ use std::time::Duration;
 use anabranch_ptx::{Kernel, LoadError, Module, demangle};
 use parking_lot::Mutex;
 
+use super::conditional::SETTER;
 use super::devices::DEFAULT_SHARED;
 use super::memory::{self, Allocation, Freed, Space};
 use super::work::LONG_PATIENCE;
@@ -80,7 +81,17 @@ fn refuse(what: &str, error: LoadError) -> Error {
     }
 }
 
-fn parse(text: String) -> Result<Module> {
+/// Parses a text, with the one function that the runtime gives to kernels.
+fn parse(mut text: String) -> Result<Module> {
+    let (name, definition) = SETTER;
+    let heading = format!(".extern .func {name}");
+    if let Some(start) = text.find(&heading)
+        && let Some(length) = text[start..].find(';')
+    {
+        // The lines after it keep their numbers.
+        let breaks = "\n".repeat(text[start..][..length].matches('\n').count());
+        text.replace_range(start..=start + length, &format!(".func {name}{definition}{breaks}"));
+    }
     Module::parse(text).map_err(|error| refuse("the program's device code", error))
 }
 

@@ -56,6 +56,11 @@ impl Operation {
     pub fn ended(&self) -> Option<Instant> {
         self.end.get().map(|end| end.0)
     }
+
+    /// Itself and all that came before it, once it has ended.
+    pub(super) fn clock(&self) -> Option<&Arc<Clock>> {
+        self.end.get().map(|end| &end.1)
+    }
 }
 
 /// Where an operation comes from, and the lane that it joins.
@@ -131,7 +136,7 @@ impl Schedule {
 
     /// Lets the host know of operations that have ended.
     pub fn observe(&mut self, operations: &[Arc<Operation>]) {
-        operations.iter().filter_map(|one| one.end.get()).for_each(|end| self.learn(&end.1));
+        operations.iter().filter_map(|one| one.clock()).for_each(|clock| self.learn(clock));
     }
 
     /// Answers a query. Time for which a call lingered does not count, so work seems as asynchronous as ever.
@@ -192,6 +197,21 @@ impl State {
         work: Work,
         after: &[Arc<Operation>],
     ) -> Arc<Operation> {
+        self.issue_knowing(origin, work, after, Clock::default())
+    }
+
+    /// Makes a marker for the point that a running operation with this clock has reached.
+    pub(super) fn issue_within(&mut self, origin: Origin, clock: &Clock) -> Arc<Operation> {
+        self.issue_knowing(origin, Work::Marker, &[], clock.clone())
+    }
+
+    fn issue_knowing(
+        &mut self,
+        origin: Origin,
+        work: Work,
+        after: &[Arc<Operation>],
+        mut clock: Clock,
+    ) -> Arc<Operation> {
         let (schedule, Origin { lane, device, stream, site, graph }) = (&mut self.schedule, origin);
         schedule.issued += 1;
         let (serial, tip) = (schedule.issued, schedule.tips[lane].take());
@@ -204,7 +224,7 @@ impl State {
         let operation =
             Arc::new(Operation { serial, stamp, device, stream, site, graph, kernel, end });
         let (host, dependents) = (schedule.host.clone(), Vec::new());
-        let clock = Clock::clone(&host);
+        clock.join(&host);
         let mut new =
             Pending { operation: operation.clone(), work, clock, host, waits: 0, dependents };
         new.clock.add(stamp);
@@ -212,7 +232,7 @@ impl State {
             if let Some(pending) = schedule.pending.get_mut(&earlier.serial) {
                 pending.dependents.push(serial);
                 new.waits += 1;
-            } else if let Some((_, clock)) = earlier.end.get() {
+            } else if let Some(clock) = earlier.clock() {
                 new.clock.join(clock);
             }
         }

@@ -49,9 +49,21 @@ pub struct Stream {
     pub priority: i32,
     /// Its other hints.
     pub attributes: Attributes,
-    pub(super) label: Arc<Label>,
-    pub(super) lane: usize,
+    label: Arc<Label>,
+    lane: usize,
     pub(super) capture: Option<Member>,
+}
+
+impl Stream {
+    pub(super) fn origin(&self, site: Site) -> Origin {
+        Origin {
+            lane: self.lane,
+            device: self.device,
+            stream: self.label.clone(),
+            site,
+            graph: None,
+        }
+    }
 }
 
 /// What a call waits for before it returns.
@@ -166,10 +178,10 @@ impl State {
         work: Work,
         after: &[Arc<Operation>],
     ) -> Arc<Operation> {
-        let Stream { device, is_blocking, lane, ref label, .. } = self.streams[&handle];
+        let Stream { device, is_blocking, lane, .. } = self.streams[&handle];
         // A marker is never in a report, so it is spared the cost of a backtrace.
         let site = if let Work::Marker = work { Site::default() } else { Site::here() };
-        let origin = Origin { lane, device, stream: label.clone(), site, graph: None };
+        let origin = self.streams[&handle].origin(site);
         let operation = self.issue(origin, work, &[&self.frontier(handle), after].concat());
         let device = &mut self.devices[device];
         if handle == device.legacy {

@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::conditional::Choice;
 use super::copy::{Fill, Transfer};
+use super::executable::Flat;
 use super::history::Verb;
 use super::job::Job;
 use super::kernel::Launch;
@@ -45,6 +47,8 @@ pub enum Work {
     Host(HostCall),
     /// A call of a library.
     Library(Arc<library::Routine>),
+    /// A conditional node.
+    Choice(Arc<Choice<Flat>>),
     /// The point from which stream-ordered memory may be used.
     Allocate(Arc<Allocation>),
     /// The point from which it may not.
@@ -64,6 +68,7 @@ impl Work {
             Self::Copy(transfer) => transfer.shares_with_host(),
             Self::Fill(fill) => fill.shares_with_host(),
             Self::Library(routine) => routine.shares_with_host(),
+            Self::Choice(choice) => choice.bodies.iter().any(Flat::may_share_with_host),
             _ => false,
         }
     }
@@ -73,13 +78,15 @@ impl Work {
         match self {
             Self::Kernel(launch) => launch.function.patience(),
             Self::Host(_) => Duration::from_millis(20),
+            // Its body may wait for anything.
+            Self::Choice(_) => Duration::from_millis(250),
             _ => LONG_PATIENCE,
         }
     }
 
     /// Whether the thread that issues it may as well run it, since it is short and cannot block.
     pub(super) fn is_brief(&self) -> bool {
-        !matches!(self, Self::Kernel(_) | Self::Host(_) | Self::Library(_))
+        !matches!(self, Self::Kernel(_) | Self::Host(_) | Self::Library(_) | Self::Choice(_))
     }
 
     /// Does the work, or as much as is done on a device that has failed with `fault`.
@@ -102,6 +109,7 @@ impl Work {
             }
             (Self::Kernel(launch), _) => return launch.run(job),
             (Self::Library(routine), _) => return routine.run(job),
+            (Self::Choice(choice), _) => return choice.run(job),
             (Self::Copy(transfer), _) => transfer.run(job),
             (Self::Fill(fill), _) => fill.run(job),
         }

@@ -73,15 +73,13 @@ fn refer(graph: Option<Handle>, object: Handle, count: i32, sign: i64) -> Result
 
 /// A graph in the language of Graphviz.
 fn dot(graph: &Graph) -> String {
-    const KINDS: [&str; 12] = [
-        "library", "copy", "fill", "host", "graph", "empty", "wait", "record", "", "", "allocate",
-        "free",
-    ];
+    const KINDS: &str =
+        "library,copy,fill,host,graph,empty,wait,record,,,allocate,free,,conditional";
     let mut text = String::from("digraph dot {\n");
     for (handle, node) in &graph.nodes {
         let label = match &node.action {
             Action::Work(Work::Kernel(launch)) => &launch.function.name,
-            other => KINDS[other.kind() as usize],
+            other => KINDS.split(',').nth(other.kind() as usize).unwrap_or_default(),
         };
         let _ = writeln!(text, "  node{handle} [label={label:?}];");
     }

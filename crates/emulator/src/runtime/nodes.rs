@@ -8,6 +8,7 @@ use super::graphs::{EdgeData, check_edges};
 use super::launches::{self, Arguments};
 use super::pools::PoolProperties;
 use super::streams::{Attribute, int_attribute};
+use crate::core::conditional::Rule;
 use crate::core::copy::Fill;
 use crate::core::error::{unsupported, valid};
 use crate::core::graph::{Action, Reservation};
@@ -58,6 +59,16 @@ struct AllocationNode {
     address: usize,
 }
 
+/// `cudaConditionalNodeParams`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct ConditionalNode {
+    condition: usize,
+    rule: u32,
+    count: u32,
+    bodies: *const Handle,
+}
+
 /// `cudaGraphNodeParams`, which is a `cudaGraphNodeType` and then a union.
 type AnyNode = Out<u32>;
 const UNION_OFFSET: usize = 16;
@@ -105,6 +116,16 @@ fn allocation(node: Out<AllocationNode>) -> Result<Action> {
     Ok(Action::Allocate(reserved))
 }
 
+/// Also tells the program the bodies.
+fn choice(node: Out<ConditionalNode>) -> Result<Action> {
+    let given = node.input().get()?;
+    let rule = [Rule::If, Rule::While, Rule::Switch].get(given.rule as usize).copied();
+    let rule = rule.ok_or(Error::InvalidValue)?;
+    let choice = lock()?.graphs().create_choice(given.condition, rule, given.count as usize)?;
+    node.set(ConditionalNode { bodies: choice.bodies.as_ptr(), ..given })?;
+    Ok(Action::Choice(Arc::new(choice)))
+}
+
 fn any(node: AnyNode) -> Result<Action> {
     let union = node.member::<Handle>(UNION_OFFSET).input();
     match node.input().get()? {
@@ -118,7 +139,8 @@ fn any(node: AnyNode) -> Result<Action> {
         5 => Ok(Action::Work(Work::Marker)),
         6 => union.get().map(Action::Wait),
         7 => union.get().map(Action::Record),
-        8 | 9 | 13 => unsupported("a conditional node, or one for an external semaphore,"),
+        8 | 9 => unsupported("a node for an external semaphore"),
+        13 => choice(node.member(UNION_OFFSET)),
         10 => allocation(node.member(UNION_OFFSET)),
         11 => Action::free(union.get()?),
         _ => Err(Error::InvalidValue),
@@ -205,6 +227,17 @@ export!(
     ) -> Result {
         check_edges(data, count)?;
         add(out, graph, after, count, any(given)?)
+    }
+
+    fn cudaGraphConditionalHandleCreate(
+        out: Out<usize>,
+        graph: Handle,
+        default: u32,
+        flags: u32,
+    ) -> Result {
+        valid(flags <= 1)?;
+        let default = (flags == 1).then_some(default);
+        out.make(|| lock()?.graphs().create_condition(graph, devices::current(), default))
     }
 
     fn cudaGraphAddEmptyNode(

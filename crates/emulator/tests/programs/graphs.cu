@@ -214,6 +214,40 @@ CASE(graphs_allocate_and_free) {
     OK(cudaFree(kept));
 }
 
+__global__ void count_down(int *left, cudaGraphConditionalHandle loop, cudaGraphConditionalHandle is_odd) {
+    cudaGraphSetConditional(is_odd, *left % 2);
+    cudaGraphSetConditional(loop, --*left > 0);
+}
+
+CASE(conditional_nodes_loop_and_branch) {
+    cudaStream_t stream = new_stream();
+    int *a = on_device(0), *left = on_device(5);
+    cudaGraph_t graph;
+    cudaGraphConditionalHandle loop, is_odd;
+    cudaGraphNode_t node, counting;
+    OK(cudaGraphCreate(&graph, 0));
+    OK(cudaGraphConditionalHandleCreate(&loop, graph, 1, cudaGraphCondAssignDefault));
+    cudaGraphNodeParams outer = {cudaGraphNodeTypeConditional}, inner = {cudaGraphNodeTypeConditional};
+    outer.conditional = {loop, cudaGraphCondTypeWhile, 1};
+    OK(cudaGraphAddNode(&node, graph, nullptr, NO_EDGE_DATA 0, &outer));
+    cudaGraph_t body = outer.conditional.phGraph_out[0];
+    OK(cudaGraphConditionalHandleCreate(&is_odd, body, 0, 0));
+    void *arguments[] = {&left, &loop, &is_odd};
+    cudaKernelNodeParams kernel = {(void *)count_down, 1, 1, 0, arguments, nullptr};
+    OK(cudaGraphAddKernelNode(&counting, body, nullptr, 0, &kernel));
+    inner.conditional = {is_odd, cudaGraphCondTypeIf, 2};
+    OK(cudaGraphAddNode(&node, body, &counting, NO_EDGE_DATA 1, &inner));
+    for (int i = 0; i < 2; i++) {
+        cudaGraph_t branch = inner.conditional.phGraph_out[i];
+        OK(cudaStreamBeginCaptureToGraph(stream, branch, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
+        add<<<ALL, stream>>>(a, a, i ? 100 : 1);
+        OK(cudaStreamEndCapture(stream, &branch));
+    }
+    cudaGraphExec_t executable = instantiate(graph);
+    EQUAL((run(executable), value_of(a)), 203);
+    EQUAL((run(executable), value_of(a)), 303);
+}
+
 CASE(a_user_object_lives_as_long_as_its_graphs) {
     static std::atomic<int> destroyed;
     cudaStream_t stream = new_stream();
