@@ -9,6 +9,7 @@ mod check;
 mod classify;
 mod config;
 mod dataset;
+mod emulate;
 mod generate;
 mod hub;
 mod info;
@@ -29,6 +30,9 @@ use clap::Parser;
 enum Command {
     Info(info::Args),
     Check(check::Args),
+    Emulate(emulate::Args),
+    #[command(hide = true)]
+    EmulateTool(emulate::ToolArgs),
     Bench(bench::Args),
     Classify(classify::Args),
     Generate(generate::Args),
@@ -37,8 +41,10 @@ enum Command {
     Config(config::Args),
 }
 
-fn main() -> ExitCode {
-    let result = match Command::parse() {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Emulate(args) => return emulate::run(args),
+        Command::EmulateTool(args) => return emulate::run_tool(args),
         Command::Info(args) => info::run(args),
         Command::Check(args) => check::run(args),
         Command::Bench(args) => bench::run(args),
@@ -47,9 +53,13 @@ fn main() -> ExitCode {
         Command::Train(args) => train::run(args),
         Command::Array(args) => array::run(args),
         Command::Config(args) => config::run(args),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    match run(Command::parse()) {
+        Ok(status) => status,
         // As a shell reports a command that SIGPIPE ended.
         Err(error) if output::is_closed_pipe(&error) => ExitCode::from(141),
         Err(error) => {
