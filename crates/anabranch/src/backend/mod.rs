@@ -36,6 +36,7 @@ pub(crate) use builtin::{BlockCopy, Broadcast, Builtin, MAX_RANK, Numbers};
 pub(crate) use chain::{Chain, Step};
 pub use collective::Reduction;
 pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce};
+pub(crate) use cpu::library::multiply_on_host;
 pub(crate) use cuda::ProfilerRange;
 pub(crate) use device::Backend;
 pub(crate) use flag::Flag;

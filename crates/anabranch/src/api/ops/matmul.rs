@@ -3,7 +3,7 @@
 use super::library::{Epilogue, Request};
 use crate::api::array::{AsView, AsViewMut};
 use crate::api::stream::Stream;
-use crate::backend::Work;
+use crate::backend::{Work, multiply_on_host};
 use crate::base::config::Tuning;
 use crate::base::error::{Call, Outcome, Result, invalid};
 use crate::base::number::Float;
@@ -101,8 +101,38 @@ impl Matmul {
         Self { tuning: Some(tuning), ..self }
     }
 
-    pub(super) fn check(&self) -> Outcome<Request> {
-        let Self { m, n, k, batch, transpose_a, transpose_b, alpha, beta, tf32, .. } = *self;
+    /// Computes the product of slices at once, with the CPU device's routine on the current `rayon` pool.
+    ///
+    /// ```
+    /// let mut c = [0.0; 2];
+    /// anabranch::Matmul::new(2, 1, 2).on_host(&[1.0, 2.0, 3.0, 4.0], &[10.0, 1.0], &mut c)?;
+    /// assert_eq!(c, [12.0, 34.0]);
+    /// assert!(anabranch::Matmul::new(2, 1, 2).on_host(&[1.0], &[10.0, 1.0], &mut c).is_err());
+    /// # Ok::<(), anabranch::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn on_host(&self, a: &[f32], b: &[f32], c: &mut [f32]) -> Result<()> {
+        Call::run("Matmul::on_host", |_| {
+            let mut shape = self.shape()?;
+            let operands =
+                [("a", shape.a, a.len()), ("b", shape.b, b.len()), ("c", shape.c, c.len())];
+            for (name, matrix, len) in operands {
+                let span = matrix.span(shape.batch);
+                if len < span {
+                    let reason = format!("{name} spans {span} elements, but its slice has {len}");
+                    return Err(invalid("matrix product", reason));
+                }
+            }
+            if self.alpha == 0.0 {
+                shape.k = 0;
+            }
+            multiply_on_host(&shape, [self.alpha, self.beta], a, b, c);
+            Ok(())
+        })
+    }
+
+    fn shape(&self) -> Outcome<MatmulShape> {
+        let Self { m, n, k, batch, transpose_a, transpose_b, .. } = *self;
         let matrix = |which: usize, rows: usize, columns: usize, transpose: bool| {
             let (rows, columns) = if transpose { (columns, rows) } else { (rows, columns) };
             let leading = self.leading.map_or(columns, |leading| leading[which]);
@@ -129,7 +159,12 @@ impl Matmul {
             );
             return Err(invalid("matrix product", reason));
         }
-        let work = Work::Matmul(MatmulShape { m, n, k, batch, transpose_a, transpose_b, a, b, c });
+        Ok(MatmulShape { m, n, k, batch, transpose_a, transpose_b, a, b, c })
+    }
+
+    pub(super) fn check(&self) -> Outcome<Request> {
+        let Self { alpha, beta, tf32, .. } = *self;
+        let work = Work::Matmul(self.shape()?);
         let strided = self.leading.is_some() || self.strides.is_some();
         Ok(Request {
             work,

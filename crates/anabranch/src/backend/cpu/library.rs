@@ -8,7 +8,7 @@ use crate::backend::library::{A, B, BIAS, OUT, PlanArguments, RESIDUAL, SCALE_A,
 use crate::backend::{Problem, Work};
 use crate::base::fp8::{F8E4M3, F8E5M2};
 use crate::base::memory::{slice, slice_mut};
-use crate::base::shape::ElementKind;
+use crate::base::shape::{ElementKind, MatmulShape};
 
 /// Evaluates `$body` with `$type` standing for the type of a `FloatKind`.
 macro_rules! with_float {
@@ -120,4 +120,15 @@ fn widen<T: math::Real>(kind: ElementKind, bytes: &[u8]) -> Vec<T> {
         })
     });
     bytes.par_iter().with_min_len(GRAIN).map(|&bits| table[usize::from(bits)]).collect()
+}
+
+/// `c = alpha · a · b + beta · c`, on slices that hold what `shape` spans.
+pub(crate) fn multiply_on_host(
+    shape: &MatmulShape,
+    [alpha, beta]: [f32; 2],
+    a: &[f32],
+    b: &[f32],
+    c: &mut [f32],
+) {
+    math::matmul(shape, alpha, beta, a, b, &math::Epilogue::default(), c);
 }
