@@ -32,9 +32,9 @@ pub use {launch::run, tools::run as run_tool};
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub struct Args {
     /// How many GPUs there are [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
-    gpus: Option<u32>,
-    /// The memory of each GPU, such as 512M or 8G
+    #[arg(long, value_name = "N")]
+    gpus: Option<usize>,
+    /// The memory of each GPU, such as 512M or 16G [default: 8G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
     /// The checks to make, separated by commas [default: all]
@@ -70,7 +70,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
     let bytes = number.trim().parse::<f64>().ok().zip(power);
     let bytes = bytes.map(|(number, power)| number * 1024f64.powi(power as i32));
     let bytes = bytes.filter(|bytes| (1.0..2f64.powi(48)).contains(bytes));
-    bytes.map(|bytes| bytes as u64).ok_or("expected a size below 256T, such as 512M or 1.5G")
+    bytes.map(|bytes| bytes as u64).ok_or("expected a size such as 512M or 1.5G")
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -7,15 +7,16 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anabranch_emulator_settings::{
+    CHECKS, Checks, GPUS, MEMORY, MOST_GPUS, MOST_MEMORY, REPORTS, SUPPRESS, Settings, Suppressions,
+};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::{Args, child, compiler, toolkit};
 
 /// The exit status after a report. ThreadSanitizer has the same.
 const REPORTED: u8 = 66;
-/// Names the file to which every process appends its reports, one on each line.
-const REPORTS: &str = "ANABRANCH_EMULATE_REPORTS";
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut command = Command::new(&args.command[0]);
@@ -70,16 +71,25 @@ fn append(path: &OsString) -> std::io::Result<File> {
 
 /// The variables by which the options reach the emulator.
 fn settings(args: &Args) -> Result<Vec<(&'static str, OsString)>> {
+    // The variables may be set already. A mistake in one is shown here, before any process meets it.
+    Settings::from_environment().map_err(|why| anyhow!(why))?;
     let mut settings = Vec::new();
-    settings.extend(args.gpus.map(|gpus| ("ANABRANCH_EMULATE_GPUS", gpus.to_string().into())));
-    settings.extend(args.memory.map(|size| ("ANABRANCH_EMULATE_MEMORY", size.to_string().into())));
+    if let Some(gpus) = args.gpus {
+        ensure!(gpus <= MOST_GPUS, "--gpus can be {MOST_GPUS} at most");
+        settings.push((GPUS, gpus.to_string().into()));
+    }
+    if let Some(bytes) = args.memory {
+        ensure!(bytes <= MOST_MEMORY as u64, "--memory can be {}G at most", MOST_MEMORY >> 30);
+        settings.push((MEMORY, bytes.to_string().into()));
+    }
     if let Some(checks) = &args.checks {
-        settings.push(("ANABRANCH_EMULATE_CHECKS", checks.into()));
+        checks.parse::<Checks>().map_err(|why| anyhow!("--checks: {why}"))?;
+        settings.push((CHECKS, checks.into()));
     }
     if let Some(path) = &args.suppress {
-        fs::read_to_string(path).with_context(|| path.display().to_string())?;
+        Suppressions::read(path).map_err(|why| anyhow!(why))?;
         // The command may change its folder.
-        settings.push(("ANABRANCH_EMULATE_SUPPRESS", std::path::absolute(path)?.into()));
+        settings.push((SUPPRESS, std::path::absolute(path)?.into()));
     }
     Ok(settings)
 }

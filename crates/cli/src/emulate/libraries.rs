@@ -62,18 +62,20 @@ pub fn chosen_emulator() -> Result<Option<PathBuf>> {
     choice.map(whole).transpose()
 }
 
+// Unlike `include_bytes!`, this needs no file under `cargo check`, which does not build one.
+#[cfg(all(feature = "emulator", not(test)))]
+std::arch::global_asm!(
+    ".pushsection .rodata.anabranch_emulator, \"a\"",
+    ".globl anabranch_emulator_file; .hidden anabranch_emulator_file; .balign 8",
+    "anabranch_emulator_file: .quad 3f - 2f",
+    concat!("2: .incbin \"", env!("EMULATOR_FILE"), "\""),
+    "3: .popsection",
+    options(raw)
+);
+
 /// The emulator's file. It is data here, so none of its symbols is this program's.
 #[cfg(all(feature = "emulator", not(test)))]
 fn embedded_emulator() -> Option<&'static [u8]> {
-    // Unlike `include_bytes!`, this needs no file under `cargo check`, which does not build one.
-    std::arch::global_asm!(
-        ".pushsection .rodata.anabranch_emulator, \"a\"",
-        ".globl anabranch_emulator_file; .hidden anabranch_emulator_file; .balign 8",
-        "anabranch_emulator_file: .quad 3f - 2f",
-        concat!("2: .incbin \"", env!("EMULATOR_FILE"), "\""),
-        "3: .popsection",
-        options(raw)
-    );
     unsafe extern "C" {
         static anabranch_emulator_file: usize;
     }
