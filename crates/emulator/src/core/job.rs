@@ -33,14 +33,24 @@ impl Job {
 
     /// Notes a touch of a region that lies within an allocation, and gives the host's address for it.
     pub(super) fn touch(&mut self, within: &Arc<Allocation>, region: Region, verb: Verb) -> usize {
+        let offset = region.address - within.address;
+        self.touch_ranges(within, region.ranges(offset), verb);
+        within.host + offset
+    }
+
+    /// Notes a touch of the bytes at these offsets in an allocation.
+    pub(super) fn touch_ranges(
+        &mut self,
+        within: &Arc<Allocation>,
+        ranges: Vec<Range<usize>>,
+        verb: Verb,
+    ) {
         if within.is_host_visible() {
             self.in_use.push(InUse::new(within.clone()));
         }
-        let offset = region.address - within.address;
-        let (operation, ranges) = (self.operation.clone(), region.ranges(offset));
+        let operation = self.operation.clone();
         let touch = Touch { operation, verb, is_atomic: false, place: None, ranges };
         self.touches.push((within.clone(), touch));
-        within.host + offset
     }
 
     /// Compares the touches with those of other operations, and gives the guards that they call for.
