@@ -10,4 +10,5 @@
 #![cfg(target_os = "linux")]
 
 pub mod core;
+mod libraries;
 mod report;
