@@ -12,3 +12,4 @@
 pub mod core;
 mod libraries;
 mod report;
+mod runtime;
