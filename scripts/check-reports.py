@@ -44,8 +44,8 @@ def lines_in(value: Any, file: str) -> set[int]:
     return {int(line) for line in re.findall(rf"{file}:(\d+)", json.dumps(value))}
 
 
-def check_planted(program: str) -> None:
-    text = (SOURCES / "planted.cu").read_text()
+def check_planted(program: str, source: str = "planted.cu") -> None:
+    text = (SOURCES / source).read_text()
     cases = list(re.finditer(r"(?ms)^// reports (\S+): (.*?)$.*?^CASE\((\w+)\).*?^}", text))
     assert len(cases) == text.count("\nCASE(")
     for case in cases:
@@ -57,7 +57,7 @@ def check_planted(program: str) -> None:
         assert words in shown, shown
         for tag, part in ("named", "accesses"), ("allocated", "memory"):
             wanted = {number for number, line in lines if line.endswith(f"// {tag}")}
-            assert wanted <= lines_in(reports[0][part], "planted.cu"), f"{wanted} in {shown}"
+            assert wanted <= lines_in(reports[0][part], source), f"{wanted} in {shown}"
         assert not run([program, name], ANABRANCH_EMULATE_GPUS="2", FIXED="1"), name
     print(f"{len(cases)} planted mistakes were reported")
 
@@ -188,6 +188,7 @@ def main() -> None:
             planted = build("planted", folder, level)
             check_planted(planted)
         check_settings(planted, folder)
+        check_planted(build("libraries", folder, "-lcublas", "-lcublasLt", "-lcurand"), "libraries.cu")
         check_random(build("random", folder), count, seed)
 
 

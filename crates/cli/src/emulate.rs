@@ -37,8 +37,8 @@ pub struct Args {
     /// The memory of each GPU, such as 512M or 16G [default: 8G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
-    /// The checks to make, separated by commas [default: all]
-    #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
+    /// The checks to make, such as `order,host`, or to leave out, such as `no-unset`
+    #[arg(long, value_name = "LIST")]
     checks: Option<String>,
     /// Leave out the reports that this file lists
     #[arg(long, value_name = "FILE")]

@@ -28,7 +28,7 @@ struct Library {
 
 /// A function belongs to the first library whose prefix it has.
 #[rustfmt::skip]
-const LIBRARIES: [Library; 8] = [
+const LIBRARIES: [Library; 9] = [
     Library { name: "cudart", prefix: "cuda", status: ("cudaError_t", 801), versions: [12, 13],
         headers: &["cuda_runtime_api.h", "cuda_profiler_api.h", "cuda_gl_interop.h"] },
     Library { name: "cublasLt", prefix: "cublasLt", status: ("cublasStatus_t", 15), versions: [12, 13],
@@ -46,6 +46,8 @@ const LIBRARIES: [Library; 8] = [
         headers: &["cufft.h", "cufftXt.h"] },
     Library { name: "cuda", prefix: "cu", status: ("CUresult", 801), versions: [1, 1],
         headers: &["cuda.h", "cudaProfiler.h"] },
+    Library { name: "nvidia-ml", prefix: "nvml", status: ("nvmlReturn_t", 3), versions: [1, 1],
+        headers: &["nvml.h"] },
 ];
 
 fn owner(function: &str) -> Option<&'static str> {
@@ -199,7 +201,8 @@ impl Job<'_> {
         }
         let version = if self.parts.is_some_and(|parts| parts.major == 12) { old } else { new };
         symlink(format!("lib{name}.so.{version}"), target(&format!("lib{name}.so")))?;
-        if name != "cuda" {
+        // The driver's two libraries have no archives.
+        if version > 1 {
             compile(version, &["-DARCHIVE", "-c", "-o", &file("forward.o")])?;
             let archive = target(&format!("lib{name}_static.a"));
             output("ar".as_ref(), ["rcs", &archive, &file("forward.o")])?;

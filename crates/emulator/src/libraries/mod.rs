@@ -26,4 +26,5 @@ mod matrix;
 mod operands;
 mod rand;
 mod sparse;
+mod unsupported;
 mod versions;
