@@ -10,5 +10,6 @@
 #![cfg(target_os = "linux")]
 
 pub mod core;
+mod libraries;
 mod report;
 mod runtime;
