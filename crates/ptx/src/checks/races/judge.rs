@@ -62,8 +62,11 @@ impl Judge<'_> {
                     race = Some(old);
                 }
             }
-            all[count] = old;
-            count += usize::from(old.bytes() != 0);
+            // A record that has lost all its bytes is not stored, since the cell would take it for a list's number.
+            if old.bytes() != 0 {
+                all[count] = old;
+                count += 1;
+            }
             alike += usize::from(old.is_like(new));
         }
         if alike >= self.kept {
