@@ -12,6 +12,8 @@ use super::{ToolArgs, compiler, device_code, toolkit};
 
 /// The compute capability of the emulated GPU.
 const ARCHITECTURE: u32 = 80;
+/// A call at the end of a function would otherwise become a jump, and a report could not give its line.
+const KEEP_CALLERS: &str = "-fno-optimize-sibling-calls";
 
 pub fn run(ToolArgs { toolkit: root, name, arguments }: ToolArgs) -> Result<ExitCode> {
     let arguments: Vec<_> = arguments.iter().map(|argument| rehome(argument, &root)).collect();
@@ -78,6 +80,9 @@ fn host_compiler(name: &str, root: &Path, arguments: &[OsString]) -> Result<Comm
     if any(is_source) && !any(|option| option.starts_with(b"-g") || option == b"-E") {
         command.arg("-g1");
     }
+    if any(is_source) {
+        command.arg(KEEP_CALLERS);
+    }
     if any(|option| option.starts_with(b"-lcu")) {
         command.arg("-L").arg(root.join("lib64"));
     }
@@ -134,6 +139,7 @@ fn nvcc_arguments(arguments: Vec<OsString>, known: &str) -> Result<Vec<OsString>
     let chosen = choose(wanted, known);
     let mut ours =
         vec![format!("-gencode=arch=compute_{chosen},code=sm_{chosen}"), "-lineinfo".into()];
+    ours.push(format!("-Xcompiler={KEEP_CALLERS}"));
     ours.extend((!has_host_lines).then(|| "-Xcompiler=-g1".into()));
     Ok(ours.into_iter().map(OsString::from).chain(kept).collect())
 }
@@ -177,14 +183,15 @@ mod tests {
             ("--generate-code=arch=compute_75,code=[sm_75] -arch=sm_80 -arch=sm_90 -G a.cu", "80"),
         ] {
             let code = format!("-gencode=arch=compute_{chosen},code=sm_{chosen}");
-            assert_eq!(nvcc(line).unwrap(), format!("{code} -lineinfo -Xcompiler=-g1 a.cu"));
+            let lines = format!("-lineinfo -Xcompiler={KEEP_CALLERS} -Xcompiler=-g1");
+            assert_eq!(nvcc(line).unwrap(), format!("{code} {lines} a.cu"));
         }
     }
 
     #[test]
     fn options_for_other_programs_stay() {
         let line = "-g -Xcompiler -G -Xptxas=-arch=sm_52 -DNAME=\"x\" -D A=\"y\" it's.cu";
-        assert!(nvcc(line).unwrap().ends_with(&format!("-lineinfo {line}")));
+        assert!(nvcc(line).unwrap().ends_with(&format!("{KEEP_CALLERS} {line}")));
     }
 
     #[test]
