@@ -191,18 +191,20 @@ impl Job<'_> {
             output(self.cc, common.iter().map(String::as_str).chain(options.iter().copied()))
         };
         let Library { name, versions: [old, new], .. } = *library;
+        // The driver's two libraries have neither versions of symbols nor archives.
+        let is_of_driver = new == 1;
         for version in old..=new {
-            // Programs that were linked with NVIDIA's library ask for symbols whose version is its name.
             let name = format!("lib{name}.so.{version}");
-            fs::write(file("versions"), format!("{name} {{ global: *; }};"))?;
+            // Programs that were linked with NVIDIA's library ask for symbols whose version is its name.
+            let symbols = if is_of_driver { "" } else { &name };
+            fs::write(file("versions"), format!("{symbols} {{ global: *; }};"))?;
             let options =
                 format!("-Wl,-z,nodelete,-soname,{name},--version-script,{}", file("versions"));
             compile(version, &["-shared", &options, "-ldl", "-o", &target(&name)])?;
         }
         let version = if self.parts.is_some_and(|parts| parts.major == 12) { old } else { new };
         symlink(format!("lib{name}.so.{version}"), target(&format!("lib{name}.so")))?;
-        // The driver's two libraries have no archives.
-        if version > 1 {
+        if !is_of_driver {
             compile(version, &["-DARCHIVE", "-c", "-o", &file("forward.o")])?;
             let archive = target(&format!("lib{name}_static.a"));
             output("ar".as_ref(), ["rcs", &archive, &file("forward.o")])?;
