@@ -53,15 +53,17 @@ impl Touch {
         Self { operation: self.operation.clone(), place: self.place.clone(), ranges, ..*self }
     }
 
+    /// Whether it is a copy or a fill of one word, which a kernel may be polling.
+    pub fn is_flag(&self) -> bool {
+        self.place.is_none() && matches!(&self.ranges[..], [word] if word.len() <= 8)
+    }
+
     /// Whether one of two touches of the same bytes may be a signal that the other waits for.
     fn may_signal(&self, other: &Self) -> bool {
-        let sets_flag = |touch: &Self| {
-            touch.place.is_none() && matches!(&touch.ranges[..], [word] if word.len() <= 8)
-        };
         let polls = |touch: &Self| touch.is_atomic && touch.verb == Verb::Read;
         (self.is_atomic && other.is_atomic)
-            || (polls(self) && sets_flag(other))
-            || (polls(other) && sets_flag(self))
+            || (polls(self) && other.is_flag())
+            || (polls(other) && self.is_flag())
     }
 
     fn is_from_same_code(&self, other: &Self) -> bool {

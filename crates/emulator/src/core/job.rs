@@ -56,7 +56,8 @@ impl Job {
     /// Compares the touches with those of other operations, and gives the guards that they call for.
     pub(super) fn check(&mut self, horizon: &Clock) -> Vec<Guard> {
         // Kernels that share an atomic may have ordered their other accesses by it.
-        for (allocation, touch) in &self.touches {
+        let may_signal = |touch: &Touch| touch.is_atomic || touch.is_flag();
+        for (allocation, touch) in self.touches.iter().filter(|one| may_signal(&one.1)) {
             let signals = allocation.history.lock().signals(touch, &self.clock);
             signals.iter().for_each(|clock| Arc::make_mut(&mut self.clock).join(clock));
         }

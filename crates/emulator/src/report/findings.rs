@@ -72,7 +72,7 @@ pub fn unordered(mut touches: [&Touch; 2], allocation: &Allocation, bytes: Range
             "missing: an event that is recorded in {from} after {early}, and that {to} waits for before {late}."
         ),
     };
-    if first.kernel.is_none() && first.graph.is_none() && !first.site.call.ends_with("Async") {
+    if early.starts_with("cudaMem") && !early.ends_with("Async") && first.graph.is_none() {
         advice += &format!(" {early} can return before its work is done.");
     }
     let summary = match touches.map(|one| one.verb) {
@@ -186,7 +186,7 @@ pub fn kernel_fault(operation: &Operation, fault: &Fault) {
     let summary = format!("{message}, in thread {thread:?} of block {block:?}{sequel}");
     let mut parties = vec![Party::of(operation, "does so", Some(&fault.place))];
     parties.extend(fault.other.as_deref().map(|place| {
-        let name = if kind == Kind::Race { "the other access" } else { "the read" };
+        let name = if kind == Kind::UnsetValue { "the read" } else { "the other access" };
         Party { name, verb: "is", place: Some(place), site: None, operation: None }
     }));
     let memory = near.as_deref().map(|near| (near, None));

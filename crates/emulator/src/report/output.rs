@@ -88,45 +88,50 @@ impl Draft {
     }
 
     /// Writes the way to a site, and gives the same as JSON.
-    fn stack(&mut self, lead: &str, frames: Vec<Frame>) -> Value {
+    fn stack(&mut self, indent: usize, lead: &str, frames: Vec<Frame>) -> Value {
         let mut stack = Vec::new();
         for Frame { function, place } in frames {
-            let lead = if stack.is_empty() { lead } else { "  from" };
+            let (indent, lead) =
+                if stack.is_empty() { (indent, lead) } else { (indent + 4, "called from") };
             let within =
                 if function.is_empty() { String::new() } else { format!(" in {function}") };
-            self.line(6, format_args!("{lead} {place}{within}"));
+            self.line(indent, format_args!("{lead} {place}{within}"));
             stack.push(json!({ "place": place, "function": function }));
             self.names.extend([function, place]);
         }
         stack.into()
     }
 
-    fn party(&mut self, party: &Party) -> Value {
+    fn party(&mut self, kind: Kind, party: &Party) -> Value {
         let Party { name, verb, place, site, operation } = *party;
         let kernel = operation.and_then(|operation| operation.kernel.as_deref());
         let frames = site.map_or(Vec::new(), |site| site.frames(kernel));
         let place = place.or(frames.first().map(|frame| &*frame.place)).map(str::to_owned);
-        let title = if kernel.is_some() { "kernel " } else { "" };
-        let at = place.as_ref().map_or(String::new(), |place| format!(" at {place}"));
-        self.line(2, format_args!("{title}{name} {verb}{at}"));
         self.places.extend(place.clone());
         self.names.extend(place.iter().cloned().chain([name.into()]));
+        // The same two kernels can lack a wait at many launches, but a mistake within one is the same in all.
+        if matches!(kind, Kind::Unordered | Kind::HostAccess | Kind::UseAfterFree) {
+            self.places.extend(frames.first().map(|frame| frame.place.clone()));
+        }
         let mut json = json!({ "name": name, "does": verb, "place": place });
         let launch = operation.and_then(|operation| operation.graph.as_deref());
-        let lead = match (launch, kernel, site.is_some_and(|site| site.call.is_empty())) {
-            (Some(_), ..) => "added to a graph at",
-            (_, Some(_), _) => "launched at",
-            (.., true) => "at",
-            _ => "called at",
+        let title = format!("{}{name} {verb}", if kernel.is_some() { "kernel " } else { "" });
+        json["stack"] = match party.place {
+            None if !frames.is_empty() => self.stack(2, &format!("{title} at"), frames),
+            _ => {
+                self.line(
+                    2,
+                    format_args!("{title} at {}", party.place.unwrap_or("an unknown place")),
+                );
+                self.stack(
+                    6,
+                    if launch.is_some() { "put in a graph at" } else { "launched at" },
+                    frames,
+                )
+            }
         };
-        // A stack that only repeats the party's place is left out of the text.
-        let (start, is_repeated) = (self.text.len(), party.place.is_none() && frames.len() == 1);
-        json["stack"] = self.stack(lead, frames);
-        if is_repeated {
-            self.text.truncate(start);
-        }
         if let Some(launch) = launch {
-            json["graph_launch"] = self.stack("in a graph launched at", launch.frames(None));
+            json["graph_launch"] = self.stack(6, "in a graph launched at", launch.frames(None));
         }
         if let Some(Operation { stream, device, .. }) = operation {
             let (name, mut created) = (stream_name(stream), String::new());
@@ -164,7 +169,7 @@ impl Draft {
         self.line(2, format_args!("memory: {part}{bytes} bytes of {kind}"));
         let is_variable = matches!(space, Space::Variable(_)) || site.call.starts_with("__");
         let frames = if is_variable { Vec::new() } else { site.frames(None) };
-        let stack = self.stack(&format!("from {} at", site.call), frames);
+        let stack = self.stack(6, &format!("allocated by {} at", site.call), frames);
         let offsets = offsets.map(|offsets| [offsets.start, offsets.end]);
         json!({ "kind": kind, "address": address, "bytes": bytes, "offsets": offsets, "allocated": stack })
     }
@@ -180,7 +185,7 @@ impl Report<'_> {
         }
         let mut draft = Draft::default();
         draft.line(0, format_args!("anabranch: {}: {summary}", kind.name()));
-        let accesses: Vec<_> = parties.iter().map(|party| draft.party(party)).collect();
+        let accesses: Vec<_> = parties.iter().map(|party| draft.party(kind, party)).collect();
         let memory = memory.map(|(allocation, offsets)| draft.memory(allocation, offsets));
         if !advice.is_empty() {
             draft.line(2, format_args!("{advice}"));
@@ -188,6 +193,9 @@ impl Report<'_> {
         let names: Vec<_> = draft.names.iter().map(String::as_str).collect();
         if SETTINGS.suppressions.cover(kind, &names) || !is_new((kind, &draft.places)) {
             return;
+        }
+        if let Some(folder) = std::env::current_dir().ok().filter(|one| one.parent().is_some()) {
+            draft.text = draft.text.replace(&format!(" {}/", folder.display()), " ");
         }
         print(&format!("{}\n", draft.text));
         let Some(path) = &SETTINGS.reports else { return };

@@ -116,13 +116,18 @@ static inline void order(cudaStream_t first, cudaStream_t second) {
     OK(cudaEventDestroy(event));
 }
 
-// Holds a stream still until it is opened. Loading a kernel may wait for the device, so those above are loaded first.
+// Loading a kernel may wait for the device, so it must not be left until another spins.
+static inline void load_kernels() {
+    cudaFuncAttributes attributes;
+    OK(cudaFuncGetAttributes(&attributes, fill));
+    OK(cudaFuncGetAttributes(&attributes, add));
+}
+
+// Holds a stream still until it is opened.
 struct Gate {
     volatile int *flag = pinned(0);
     explicit Gate(cudaStream_t stream) {
-        cudaFuncAttributes attributes;
-        OK(cudaFuncGetAttributes(&attributes, fill));
-        OK(cudaFuncGetAttributes(&attributes, add));
+        load_kernels();
         spin<<<1, 1, 0, stream>>>(flag);
     }
     void open() {

@@ -177,6 +177,34 @@ CASE(streams_share_an_array_without_order) {
     EXPECT(value_of(a) == 7 && value_of(b) == 6 && total == 256);
 }
 
+// Whichever kernel comes second adds up what both have written.
+__global__ void take_ticket(int *data, int own, int *tickets, int *to) {
+    data[own] = 5 + own;
+    __threadfence();
+    if (atomicAdd(tickets, 1) == 1) __threadfence(), *to = data[0] + data[1];
+}
+
+CASE(kernels_of_two_streams_synchronise_by_an_atomic) {
+    cudaStream_t streams[] = {new_stream(), new_stream()};
+    int *data = on_device(0), *tickets = on_device(0), *sum = on_device(0), total;
+    for (int i = 0; i < 2; i++) take_ticket<<<1, 1, 0, streams[i]>>>(data, i, tickets, sum);
+    OK(cudaDeviceSynchronize());
+    OK(cudaMemcpy(&total, sum, 4, TO_HOST));
+    EQUAL(total, 11);
+}
+
+CASE(a_fill_releases_a_kernel_that_spins_in_every_block) {
+    cudaStream_t spinning = new_stream(), other = new_stream();
+    int *flag = on_device(0), *a = on_device(0);
+    load_kernels();
+    spin<<<8, 32, 0, spinning>>>(flag);
+    add<<<ALL, spinning>>>(a, a, 1);
+    fill<<<ALL, other>>>(a, 1);
+    OK(cudaMemsetAsync(flag, 1, 4, other));
+    OK(cudaDeviceSynchronize());
+    EQUAL(value_of(a), 2);
+}
+
 CASE(many_streams_come_and_go) {
     int *a = on_device(0), first;
     cudaStream_t last = new_stream();

@@ -46,6 +46,7 @@ CASE(two_triangles_that_share_a_diagonal) {
 CASE(a_member_of_a_table) {
     float *a = floats(), *c = floats(), *members[] = {a, a, c, c + 8}, **table = (float **)floats();
     OK(cudaMemcpy(table, members, sizeof members, cudaMemcpyHostToDevice));
+    OK(cudaDeviceSynchronize());
     cudaStream_t other = new_stream();
     OK(cublasSgemmBatched(blas(new_stream()), CUBLAS_OP_N, CUBLAS_OP_N, 2, 2, 2, &one, table, 2, table, 2, &zero, table + 2, 2, 2));  // named
     OK(cudaMemsetAsync(c + (fixed ? 4 : 5), 0, 16, other));  // named

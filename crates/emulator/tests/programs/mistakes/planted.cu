@@ -44,6 +44,16 @@ CASE(a_stream_that_ignores_the_default_one) {
     produce<<<ALL, stream>>>(a);  // named
 }
 
+// reports unordered: cudaMemcpy can return before its work is done
+CASE(an_upload_that_has_only_been_staged) {
+    cudaStream_t stream = new_stream();
+    int *a = on_device(0);
+    std::vector<int> host(N);
+    OK(cudaMemcpy(a, host.data(), BYTES, TO_DEVICE));  // named
+    if (fixed) OK(cudaStreamSynchronize(0));
+    add<<<ALL, stream>>>(a, a, 1);  // named
+}
+
 // reports unordered: bytes 4 to 7 of
 CASE(a_conflict_long_ago) {
     cudaStream_t first = new_stream(), second = new_stream();
