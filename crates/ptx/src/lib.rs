@@ -22,10 +22,12 @@ mod link;
 mod lower;
 mod machine;
 mod marks;
+mod masks;
 mod module;
 mod registers;
 mod syntax;
 mod types;
+mod vectors;
 
 pub use error::{Fault, FaultKind, LoadError};
 pub use heap::Heap;
