@@ -17,6 +17,7 @@ use super::arena::{PAGE, whole_pages};
 use super::clock::Clock;
 use super::history::{Touch, Verb};
 use super::memory::{Allocation, Space};
+use super::region::merged;
 use super::{checks, signal};
 
 /// The most guards at a time. The oldest make room.
@@ -83,12 +84,10 @@ impl Guards {
             return protect(within, PROT_NONE);
         }
         for (verb, protection) in [(Verb::Read, PROT_READ), (Verb::Write, PROT_NONE)] {
-            for Guard { pages, .. } in self.placed.iter().filter(|one| one.touch.verb == verb) {
-                let shared = pages.start.max(within.start)..pages.end.min(within.end);
-                if !shared.is_empty() {
-                    protect(&shared, protection);
-                }
-            }
+            let all = self.placed.iter().filter(|one| one.touch.verb == verb).map(|one| &one.pages);
+            let shared = all.map(|pages| pages.start.max(within.start)..pages.end.min(within.end));
+            let shared = merged(shared.filter(|pages| !pages.is_empty()).collect());
+            shared.iter().for_each(|pages| protect(pages, protection));
         }
     }
 

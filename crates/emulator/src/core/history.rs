@@ -12,12 +12,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::clock::Clock;
+use super::clock::{Clock, Stamp};
 use super::region::{first_shared, merged};
 use super::schedule::Operation;
 
-/// The most entries of one lane, and the most ranges in all of them.
-const ENTRIES: usize = 512;
+/// The entries that the lanes share, and the fewest and the most that one of them gets.
+const ENTRIES: usize = 4096;
+const LANE_ENTRIES: (usize, usize) = (16, 512);
+/// The most ranges in all the entries of one lane.
 const RANGES: usize = 1 << 21;
 
 /// What an operation does with some bytes.
@@ -53,6 +55,11 @@ impl Touch {
         Self { operation: self.operation.clone(), place: self.place.clone(), ranges, ..*self }
     }
 
+    fn span(&self) -> Range<usize> {
+        let ends = self.ranges.first().zip(self.ranges.last());
+        ends.map_or(0..0, |(first, last)| first.start..last.end)
+    }
+
     /// Whether it is a copy or a fill of one word, which a kernel may be polling.
     pub fn is_flag(&self) -> bool {
         self.place.is_none() && matches!(&self.ranges[..], [word] if word.len() <= 8)
@@ -76,6 +83,15 @@ impl Touch {
 struct Entry {
     touch: Touch,
     clock: Arc<Clock>,
+    /// The touch's stamp, and its extent. With these at hand, most entries are passed over at a glance.
+    stamp: Stamp,
+    span: Range<usize>,
+}
+
+impl Entry {
+    fn new(touch: Touch, clock: Arc<Clock>) -> Self {
+        Self { stamp: touch.operation.stamp, span: touch.span(), touch, clock }
+    }
 }
 
 struct Lane {
@@ -96,8 +112,9 @@ impl History {
         touch: &'a Touch,
         clock: &'a Clock,
     ) -> impl Iterator<Item = (&'a Entry, Range<usize>)> {
-        let is_unknown = |entry: &&Entry| !clock.has(entry.touch.operation.stamp);
+        let (is_unknown, span) = (|entry: &&Entry| !clock.has(entry.stamp), touch.span());
         (self.0.iter().flat_map(move |lane| lane.entries.iter().rev().take_while(is_unknown)))
+            .filter(move |entry| entry.span.start < span.end && span.start < entry.span.end)
             .filter(|entry| touch.verb != Verb::Read || entry.touch.verb != Verb::Read)
             .filter(|entry| !entry.clock.has(touch.operation.stamp))
             .filter_map(|entry| Some((entry, first_shared(&entry.touch.ranges, &touch.ranges)?)))
@@ -119,7 +136,7 @@ impl History {
             }
         }
         self.0.retain_mut(|lane| {
-            lane.drop_while(|lane| horizon.has(lane.entries[0].touch.operation.stamp));
+            lane.drop_while(|lane| horizon.has(lane.entries[0].stamp));
             !lane.entries.is_empty()
         });
         let index = touch.operation.stamp.lane;
@@ -127,11 +144,12 @@ impl History {
         if at == self.0.len() {
             self.0.push(Lane { index, entries: VecDeque::new(), ranges: 0 });
         }
+        let most = (ENTRIES / self.0.len()).clamp(LANE_ENTRIES.0, LANE_ENTRIES.1);
         let lane = &mut self.0[at];
         lane.drop_while(|lane| lane.ranges > RANGES);
         lane.ranges += touch.ranges.len();
-        lane.entries.push_back(Entry { touch, clock: clock.clone() });
-        if lane.entries.len() > ENTRIES {
+        lane.entries.push_back(Entry::new(touch, clock.clone()));
+        if lane.entries.len() > most {
             lane.fold();
         }
         conflicts
@@ -149,18 +167,19 @@ impl Lane {
     /// earliest stamp and its latest clock, so whatever is not ordered with the group is ordered with no member.
     fn fold(&mut self) {
         let mut groups: Vec<Entry> = Vec::new();
-        for Entry { touch, clock } in self.entries.drain(..ENTRIES / 2) {
+        let half = self.entries.len() / 2;
+        for Entry { touch, clock, .. } in self.entries.drain(..half) {
             match groups.iter_mut().find(|group| group.touch.is_from_same_code(&touch)) {
                 Some(group) => {
                     group.touch.ranges.extend(touch.ranges);
                     group.clock = clock;
                 }
-                None => groups.push(Entry { touch, clock }),
+                None => groups.push(Entry::new(touch, clock)),
             }
         }
-        for mut group in groups.into_iter().rev().take(ENTRIES / 4) {
+        for mut group in groups.into_iter().rev().take(half / 2) {
             group.touch.ranges = merged(group.touch.ranges);
-            self.entries.push_front(group);
+            self.entries.push_front(Entry::new(group.touch, group.clock));
         }
         self.ranges = self.entries.iter().map(|entry| entry.touch.ranges.len()).sum();
     }
