@@ -188,7 +188,9 @@ def main() -> None:
             planted = build("planted", folder, level)
             check_planted(planted)
         check_settings(planted, folder)
-        check_planted(build("libraries", folder, "-lcublas", "-lcublasLt", "-lcurand"), "libraries.cu")
+        check_planted(
+            build("libraries", folder, "-lcublas", "-lcublasLt", "-lcurand"), "libraries.cu"
+        )
         check_random(build("random", folder), count, seed)
 
 

@@ -114,7 +114,8 @@ impl Order {
     #[inline(always)]
     pub fn stamp(&mut self) -> Option<u32> {
         self.is_now_used = true;
-        (self.now >> self.time_bits == 0 && self.time_bits > 0).then(|| self.first_stamp | self.now)
+        (self.now >> self.time_bits == 0 && self.time_bits > 0)
+            .then_some(self.first_stamp | self.now)
     }
 
     #[inline(always)]
