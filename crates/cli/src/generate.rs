@@ -2,8 +2,10 @@
 
 mod chat;
 mod files;
+mod prompts;
 mod report;
 mod template;
+mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -23,7 +25,7 @@ use crate::profile::ProfileOptions;
 /// Answer prompts with a language model of the Llama architecture
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to ask. Several prompts share their steps
+    /// What to ask. Several prompts share their steps. `-` reads standard input, and adds it to the prompt before it
     #[arg(value_name = "PROMPT", required = true)]
     prompts: Vec<String>,
     /// A model on the Hugging Face Hub, or a folder that holds one
@@ -43,6 +45,9 @@ pub struct Args {
     /// Makes the draws repeatable [default: a new one, which is printed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// Read the text of a special token in a prompt, such as `<|im_end|>`, as that token
+    #[arg(long)]
+    special_tokens: bool,
     /// Issue a lone reply's steps anew, instead of replaying a captured graph
     #[arg(long)]
     eager: bool,
@@ -66,7 +71,8 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
     temperature.ok_or("it must be a finite number of at least 0")
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.prompts = prompts::gather(&args.prompts, std::io::stdin())?;
     let device = options::open_for_dense_networks(args.options.config()?)?;
     let folder = files::locate(&args.model)?;
     match args.precision {
@@ -94,13 +100,14 @@ fn generate<T: LlamaFloat>(
     // Mistakes that are quick to find come before the weights.
     let config = LlamaConfig::read(folder)?;
     let chat = Chat::load(folder)?;
-    let prompts = args.prompts.iter().map(|prompt| chat.encode(prompt));
+    let prompts = args.prompts.iter().map(|prompt| chat.encode(prompt, args.special_tokens));
     let prompts = prompts.collect::<Result<Vec<_>>>()?;
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let options = GenerateOptions::new()
         .max_tokens(args.max_tokens)
         .temperature(args.temperature)
         .seed(seed)
+        .end_tokens(chat.end_token)
         .eager(args.eager);
     options.check(&config, &prompts)?;
 
@@ -112,7 +119,8 @@ fn generate<T: LlamaFloat>(
     let drawn = if args.temperature > 0.0 { format!(", with seed {seed}") } else { String::new() };
     note!("{} in {type_name} on {device} ({}){drawn}", args.model.display(), device.info().name);
 
-    let mut report = Report::new(&chat, &args.prompts, config.end_tokens(), args.json);
+    let end_tokens = [config.end_tokens(), chat.end_token.as_slice()].concat();
+    let mut report = Report::new(&chat, &args.prompts, &end_tokens, args.json);
     // When each step ended, and how many tokens it gave.
     let mut steps = Vec::new();
     let shorter = |error| advise(error, "fewer or shorter prompts, or a lower `--max-tokens`,");

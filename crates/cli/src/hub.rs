@@ -70,13 +70,14 @@ impl Hub {
 
     /// A folder with all the files of a known model. If a cache has them, the Hub is not asked.
     pub fn pinned(&self, model: &Pinned) -> Result<PathBuf> {
-        let is_whole = |folder: &PathBuf| {
-            model.files.iter().all(|(name, content)| content.is_at(&folder.join(name)))
-        };
-        if let Some(folder) =
-            self.repositories(model.name).flat_map(|it| it.snapshots()).find(is_whole)
-        {
-            return Ok(folder);
+        for repository in self.repositories(model.name) {
+            for commit in repository.commits() {
+                let folder = repository.snapshot(&commit);
+                if model.files.iter().all(|(name, content)| content.is_at(&folder.join(name))) {
+                    repository.keep(&commit);
+                    return Ok(folder);
+                }
+            }
         }
         let repository = Repository::new(&self.caches[0], model.name);
         for (name, content) in model.files {
@@ -90,12 +91,13 @@ impl Hub {
                 }
             })?;
         }
+        repository.keep(model.commit);
         Ok(repository.snapshot(model.commit))
     }
 
     /// The newest commit of a model, or the one in the cache if the Hub cannot say which that is.
     pub fn newest<'a>(&'a self, name: &'a str) -> Result<Snapshot<'a>> {
-        let cached = self.repositories(name).find_map(|it| it.main());
+        let cached = self.repositories(name).find_map(|it| it.reference("main"));
         let found = self.client.look_up(name, "main", "config.json", cached.is_none());
         let (commit, client) = match found {
             Ok(found) => (found.commit, Some(&self.client)),
@@ -159,7 +161,7 @@ impl Snapshot<'_> {
 
     /// The folder of the files, which from now on is the one to use when the Hub cannot be asked.
     pub fn finish(self) -> PathBuf {
-        self.repository.set_main(&self.commit);
+        self.repository.set_reference("main", &self.commit);
         self.repository.snapshot(&self.commit)
     }
 }

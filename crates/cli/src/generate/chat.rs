@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use anabranch_models::read_settings;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
-use tokenizers::Tokenizer;
 
 use super::template::Template;
+use super::tokens::Tokens;
 
 pub const TOKENIZER: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
@@ -21,21 +22,17 @@ pub const OPTIONAL_FILES: [&str; 3] = [CONFIG, SPECIAL_TOKENS, TEMPLATE];
 const MAX_FILE_BYTES: u64 = 128 << 20;
 
 pub struct Chat {
-    tokenizer: Tokenizer,
+    tokens: Tokens,
     /// A base model has none.
     template: Option<Template>,
+    /// The tokeniser's `eos_token`, which the model's own files may not name.
+    pub end_token: Option<u32>,
 }
 
 impl Chat {
     pub fn load(folder: &Path) -> Result<Self> {
-        let path = folder.join(TOKENIZER);
-        let malformed = |error| anyhow!("{}: {error}", path.display());
-        let mut tokenizer: Tokenizer = read_text(&path)?.parse().map_err(malformed)?;
-        // These are left over from training, and would change a prompt silently.
-        tokenizer.with_padding(None).with_truncation(None).map_err(malformed)?;
-
         let optional = |name| Some(folder.join(name)).filter(|path| path.exists());
-        let json = |name| optional(name).map_or(Ok(Value::Null), |path| read_json(&path));
+        let json = |name| optional(name).map_or(Ok(Value::Null), read_settings);
         let config = json(CONFIG)?;
         let (name, source) = match optional(TEMPLATE) {
             Some(path) => (TEMPLATE, Some(read_text(&path)?)),
@@ -43,36 +40,37 @@ impl Chat {
                 (CONFIG, template_in(&config).context(folder.join(CONFIG).display().to_string())?)
             }
         };
-        let Some(source) = source else {
+        let mut named = special_tokens(&json(SPECIAL_TOKENS)?);
+        named.extend(special_tokens(&config));
+
+        let (path, layout) = (folder.join(TOKENIZER), source.as_deref().unwrap_or_default());
+        let tokens = Tokens::new(&read_text(&path)?, &config, named.values(), layout)
+            .map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        let end_token = named.get("eos_token").and_then(|token| tokens.id(token));
+        let template =
+            source.map(|source| Template::new(&source, named)).transpose().with_context(|| {
+                format!("{}: cannot read the chat template", folder.join(name).display())
+            })?;
+        if template.is_none() {
             note!("note: the model has no chat template, so it continues each prompt");
-            return Ok(Self { tokenizer, template: None });
-        };
-        let tokens =
-            special_tokens(&json(SPECIAL_TOKENS)?).into_iter().chain(special_tokens(&config));
-        let template = Template::new(&source, tokens.collect()).with_context(|| {
-            format!("{}: cannot read the chat template", folder.join(name).display())
-        })?;
-        Ok(Self { tokenizer, template: Some(template) })
+        }
+        Ok(Self { tokens, template, end_token })
     }
 
-    /// The tokens of a conversation in which a user has said `prompt`.
-    pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        let encoding = match &self.template {
+    /// The tokens of a conversation in which a user has said `prompt`. Unless it `has_special_tokens`, all of it
+    /// is plain text.
+    pub fn encode(&self, prompt: &str, has_special_tokens: bool) -> Result<Vec<u32>> {
+        let prompt = if has_special_tokens { prompt } else { &self.tokens.quote(prompt) };
+        match &self.template {
             // A template writes the special tokens itself.
-            Some(template) => self.tokenizer.encode(template.render(prompt)?, false),
-            None => self.tokenizer.encode(prompt, true),
-        };
-        Ok(encoding
-            .map_err(|error| anyhow!("cannot tokenise a prompt: {error}"))?
-            .get_ids()
-            .to_vec())
+            Some(template) => self.tokens.encode(&template.render(prompt)?, false),
+            None => self.tokens.encode(prompt, true),
+        }
     }
 
     /// The text of some tokens, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer
-            .decode(tokens, true)
-            .map_err(|error| anyhow!("cannot decode tokens: {error}"))
+        self.tokens.decode(tokens)
     }
 }
 
@@ -96,10 +94,6 @@ fn special_tokens(config: &Value) -> BTreeMap<String, String> {
     let fields = config.as_object().into_iter().flatten().filter(|it| it.0.ends_with("_token"));
     let text = |token: &Value| Some(token.as_str().or(token["content"].as_str())?.to_owned());
     fields.filter_map(|(name, token)| Some((name.clone(), text(token)?))).collect()
-}
-
-pub fn read_json(path: &Path) -> Result<Value> {
-    serde_json::from_str(&read_text(path)?).with_context(|| path.display().to_string())
 }
 
 fn read_text(path: &Path) -> Result<String> {

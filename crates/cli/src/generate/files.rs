@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anabranch_models::LlamaConfig;
+use anabranch_models::{LlamaConfig, read_settings};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
@@ -38,7 +38,7 @@ fn fetch(hub: &Hub, name: &str) -> Result<PathBuf> {
     }
     if snapshot.get("model.safetensors")?.is_none() {
         let index = snapshot.get("model.safetensors.index.json")?;
-        let index = chat::read_json(&index.context("it has no safetensors weights")?)?;
+        let index = read_settings(index.context("it has no safetensors weights")?)?;
         let files = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
         for shard in files.filter_map(Value::as_str).collect::<BTreeSet<_>>() {
             require(shard)?;

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 
 const NAME: &str = "chat template";
@@ -24,6 +24,12 @@ impl Template {
         jinja.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
         jinja.add_function("strftime_now", strftime_now);
         jinja.add_filter("tojson", tojson);
+        // In Python, text and dictionaries are sequences, and `None` cannot be iterated.
+        jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        jinja.add_test("sequence", |value: &Value| {
+            use ValueKind::{Map, Seq, String, Undefined};
+            matches!(value.kind(), Map | Seq | String | Undefined)
+        });
         special_tokens.into_iter().for_each(|(name, token)| jinja.add_global(name, token));
         // Python's Jinja reads every kind of line end as a line feed.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
@@ -105,6 +111,15 @@ mod tests {
             (
                 r#"{{ {'z': "é&'\\u003c", 'a': [1]} | tojson(indent=1, ensure_ascii=false) }}"#,
                 "{\n \"z\": \"é&'\\\\u003c\",\n \"a\": [\n  1\n ]\n}",
+            ),
+            (
+                "{% if tools is iterable and tools|length > 0 %}some{% else %}none{% endif %}",
+                "none",
+            ),
+            (
+                "{% for it in ['a', {}, [], lost, none, 1] %}\
+                {{ (it is sequence)|int }}{{ (it is iterable)|int }} {% endfor %}",
+                "11 11 11 11 00 00 ",
             ),
             ("a {%- generation %} generation {%endgeneration-%} b", "a generation b"),
             ("{{ strftime_now('%Y') | int > 2024 and 'now' }}{{ eos_token }}", "now"),

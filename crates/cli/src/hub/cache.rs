@@ -13,9 +13,10 @@ use crate::temporary;
 
 /// What a file must hold.
 pub struct Content {
-    pub size: u64,
-    /// The SHA-256 of a large file, or Git's SHA-1 of a small one. A mirror may use something else,
-    /// and then only the size is checked.
+    /// A mirror may not tell it.
+    pub size: Option<u64>,
+    /// The SHA-256 of a large file, or Git's SHA-1 of a small one. A mirror may use a plain SHA-1. If it
+    /// uses anything else, only the size is checked.
     pub etag: Cow<'static, str>,
 }
 
@@ -25,26 +26,35 @@ impl Content {
     }
 
     fn check(&self, path: &Path) -> Result<()> {
-        let (Self { size, etag }, found) = (self, fs::metadata(path)?.len());
-        ensure!(found == *size, "the file has {found} bytes, expected {size}");
-        let mut hasher = match etag.len() {
+        let (etag, found) = (&self.etag, fs::metadata(path)?.len());
+        let size = self.size.unwrap_or(found);
+        ensure!(found == size, "the file has {found} bytes, expected {size}");
+        let git_header = format!("blob {size}\0");
+        let (algorithm, header) = match etag.len() {
             _ if !etag.bytes().all(|digit| digit.is_ascii_hexdigit()) => return Ok(()),
-            64 => digest::Context::new(&digest::SHA256),
-            40 => {
-                let mut hasher = digest::Context::new(&digest::SHA1_FOR_LEGACY_USE_ONLY);
-                hasher.update(format!("blob {size}\0").as_bytes());
-                hasher
-            }
+            64 => (&digest::SHA256, ""),
+            40 => (&digest::SHA1_FOR_LEGACY_USE_ONLY, &*git_header),
             _ => return Ok(()),
         };
-        let (mut file, mut buffer) = (File::open(path)?, vec![0; 1 << 18]);
-        while let count @ 1.. = file.read(&mut buffer)? {
-            hasher.update(&buffer[..count]);
-        }
-        let hash: String = hasher.finish().as_ref().iter().map(|it| format!("{it:02x}")).collect();
-        ensure!(hash.eq_ignore_ascii_case(etag), "the file has the hash {hash}, expected {etag}");
+        let found = hash(algorithm, header, path)?;
+        let is_plain = || Ok::<_, io::Error>(hash(algorithm, "", path)?.eq_ignore_ascii_case(etag));
+        ensure!(
+            found.eq_ignore_ascii_case(etag) || !header.is_empty() && is_plain()?,
+            "the file has the hash {found}, expected {etag}"
+        );
         Ok(())
     }
+}
+
+/// The digest of `header` and then a file, in hexadecimal.
+fn hash(algorithm: &'static digest::Algorithm, header: &str, path: &Path) -> io::Result<String> {
+    let mut hasher = digest::Context::new(algorithm);
+    hasher.update(header.as_bytes());
+    let (mut file, mut buffer) = (File::open(path)?, vec![0; 1 << 18]);
+    while let count @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..count]);
+    }
+    Ok(hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// Whether a snapshot's file exists and, if it links to a blob, still has that blob's hash.
@@ -52,7 +62,7 @@ pub fn is_sound(path: &Path) -> bool {
     let Ok(file) = fs::metadata(path) else { return false };
     let blob = fs::read_link(path).unwrap_or_default();
     let etag = blob.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    Content { size: file.len(), etag: etag.into() }.is_at(path)
+    Content { size: Some(file.len()), etag: etag.into() }.is_at(path)
 }
 
 /// Whether a name from a server or a user is safe in a path and in a URL.
@@ -77,32 +87,41 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
-    pub fn snapshots(&self) -> Vec<PathBuf> {
-        entries(&self.folder.join("snapshots")).collect()
+    pub fn commits(&self) -> impl Iterator<Item = String> + use<> {
+        let folders = entries(&self.folder.join("snapshots"));
+        folders.filter_map(|folder| Some(folder.file_name()?.to_str()?.to_owned()))
     }
 
     pub fn has_weights(&self, commit: &str) -> bool {
         entries(&self.snapshot(commit)).any(|it| it.extension() == Some("safetensors".as_ref()))
     }
 
-    /// The commit that `main` was when it was last fetched.
-    pub fn main(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned();
+    /// The commit that a reference, such as `main`, stood for when it was last fetched.
+    pub fn reference(&self, name: &str) -> Option<String> {
+        let commit =
+            fs::read_to_string(self.folder.join("refs").join(name)).ok()?.trim().to_owned();
         is_plain_name(&commit).then_some(commit)
     }
 
     /// Does nothing in a cache that is read-only.
-    pub fn set_main(&self, commit: &str) {
+    pub fn set_reference(&self, name: &str, commit: &str) {
         let refs = self.folder.join("refs");
         let write = || {
             fs::create_dir_all(&refs)?;
-            let file = temporary::create(&refs, "main.")?;
+            let file = temporary::create(&refs, &format!("{name}."))?;
             fs::write(&file, commit)?;
-            io::Result::Ok(file.persist(refs.join("main"))?)
+            io::Result::Ok(file.persist(refs.join(name))?)
         };
-        if self.main().as_deref() != Some(commit) {
+        if self.reference(name).as_deref() != Some(commit) {
             let _ = write();
         }
+    }
+
+    /// Gives a commit a reference, since Hugging Face's client finds no other offline, and prunes the others. A
+    /// `main` that is another commit stays.
+    pub fn keep(&self, commit: &str) {
+        let is_taken = self.reference("main").is_some_and(|main| main != commit);
+        self.set_reference(if is_taken { "anabranch" } else { "main" }, commit);
     }
 
     pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
@@ -136,7 +155,8 @@ impl Repository {
         if content.is_at(&path) {
             return Ok(());
         }
-        if !content.is_at(&blob) {
+        let is_new = !content.is_at(&blob);
+        if is_new {
             if path.exists() {
                 note!("{} is damaged, and is fetched again", path.display());
             }
@@ -152,7 +172,10 @@ impl Repository {
             file.as_file().sync_all().with_context(|| cannot_write(&blob))?;
             file.persist(&blob).map_err(io::Error::from).with_context(|| cannot_write(&blob))?;
         }
-        link(&blob, &path).with_context(|| cannot_write(&path))
+        match link(&blob, &path) {
+            true => Ok(()),
+            false => place(&blob, &path, is_new).with_context(|| cannot_write(&path)),
+        }
     }
 
     /// The lock dies with its process. Its file stays: deleting it would let two processes lock
@@ -172,21 +195,28 @@ impl Repository {
     }
 }
 
-/// Makes `path` a link to `blob` or, where there are no links, moves the blob there.
-fn link(blob: &Path, path: &Path) -> io::Result<()> {
+/// Makes `path` a link to `blob`, and says whether that could be done.
+fn link(blob: &Path, path: &Path) -> bool {
+    let target = Path::new("../../blobs").join(blob.file_name().unwrap_or_default());
+    let is_linked = || fs::read_link(path).is_ok_and(|found| found == target);
     #[cfg(unix)]
-    {
-        let target = Path::new("../../blobs").join(blob.file_name().unwrap_or_default());
-        let is_linked = || fs::read_link(path).is_ok_and(|found| found == target);
-        if !is_linked() {
-            let _ = fs::remove_file(path);
-            let _ = std::os::unix::fs::symlink(&target, path);
-        }
-        if is_linked() {
-            return Ok(());
-        }
+    if !is_linked() {
+        let _ = fs::remove_file(path);
+        let _ = std::os::unix::fs::symlink(&target, path);
     }
-    fs::rename(blob, path)
+    is_linked()
+}
+
+/// Puts a blob at `path` without a link. Other snapshots may link to one that is not new, so that is copied.
+pub(super) fn place(blob: &Path, path: &Path, is_new: bool) -> io::Result<()> {
+    if is_new {
+        return fs::rename(blob, path);
+    }
+    let mut copy = temporary::create(path.parent().unwrap_or(path), "copy.")?;
+    io::copy(&mut File::open(blob)?, &mut copy)?;
+    copy.as_file().sync_all()?;
+    copy.persist(path)?;
+    Ok(())
 }
 
 /// Deletes what killed downloads of a blob have left.

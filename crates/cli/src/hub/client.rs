@@ -22,6 +22,8 @@ const RETRIES: u32 = 5;
 /// The longest pause that a server can ask for, which is the window of the Hub's rate limit.
 const MAX_PAUSE: Duration = Duration::from_secs(300);
 const MAX_REDIRECTS: usize = 10;
+/// The most that is taken of a file whose size the server does not tell.
+const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
 /// Smaller files arrive too soon to be worth a word.
 const ANNOUNCED_BYTES: u64 = 1 << 20;
 
@@ -79,9 +81,9 @@ impl Client {
 
     fn head(&self, mut url: String) -> Result<Found> {
         for _ in 0..MAX_REDIRECTS {
-            let request = self.agent.head(&url).config().max_redirects(0);
             let timeout = Some(self.settings.look_up_timeout);
-            let response = self.send(request.timeout_recv_response(timeout).build(), &url)?;
+            let config = || self.agent.head(&url).config().max_redirects(0);
+            let response = self.send(|| config().timeout_recv_response(timeout).build(), &url)?;
             let get = |name| header(&response, name);
             // A large file's redirect to storage describes the file. Any other is followed.
             if let Some(to) = get("location").filter(|_| response.status().is_redirection())
@@ -96,34 +98,36 @@ impl Client {
             let etag = etag.and_then(|etag| name(etag.trim_start_matches("W/").trim_matches('"')));
             let size =
                 get("x-linked-size").or(get("content-length")).and_then(|it| it.parse().ok());
-            let (Some(commit), Some(etag), Some(size)) =
-                (get("x-repo-commit").and_then(name), etag, size)
-            else {
-                bail!("the reply lacks the commit, hash or size that the Hugging Face Hub gives");
+            let (Some(commit), Some(etag)) = (get("x-repo-commit").and_then(name), etag) else {
+                bail!("the reply lacks the commit or hash that the Hugging Face Hub gives");
             };
             return Ok(Found { commit, content: Content { size, etag: etag.into() } });
         }
         bail!("there are more than {MAX_REDIRECTS} redirects")
     }
 
-    /// Writes a file of `size` bytes to `to`. A broken transfer goes on where it stopped.
+    /// Writes a file to `to`, of `size` bytes if that is known. A broken transfer goes on where it stopped.
     pub fn download(
         &self,
         model: &str,
         revision: &str,
         file: &str,
-        size: u64,
+        size: Option<u64>,
         to: &mut File,
     ) -> Result<()> {
         let url = self.url(model, revision, file)?;
         let mut transfer = Transfer { to, size, received: 0, progress: None };
         let (mut retries, mut furthest) = (Retries::new(self, RETRIES), 0);
         loop {
-            let mut request = self.agent.get(&url);
-            if transfer.received > 0 {
-                request = request.header("range", format!("bytes={}-", transfer.received));
-            }
+            let start = transfer.received;
+            let request = || match start {
+                0 => self.agent.get(&url),
+                _ => self.agent.get(&url).header("range", format!("bytes={start}-")),
+            };
             let result = self.send(request, &url).and_then(|response| {
+                let whole = response.body().content_length().filter(|_| response.status() != 206);
+                transfer.size = transfer.size.or(whole);
+                let size = transfer.size.unwrap_or_default();
                 transfer.progress.get_or_insert_with(|| self.progress(model, file, size));
                 transfer.receive(response)
             });
@@ -142,13 +146,27 @@ impl Client {
         Ok(format!("{}/{model}/resolve/{revision}/{file}", self.settings.endpoint))
     }
 
-    fn send(&self, mut request: RequestBuilder<WithoutBody>, url: &str) -> Result<Response<Body>> {
+    fn send(
+        &self,
+        request: impl Fn() -> RequestBuilder<WithoutBody>,
+        url: &str,
+    ) -> Result<Response<Body>> {
         let Settings { endpoint, token, .. } = &self.settings;
         let is_hub = url.strip_prefix(endpoint).is_some_and(|path| path.starts_with('/'));
-        if let Some(token) = token.as_ref().filter(|_| is_hub) {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        let response = request.header("accept-encoding", "identity").call()?;
+        let request = || request().header("accept-encoding", "identity");
+        let response = match token.as_ref().filter(|_| is_hub) {
+            None => request().call()?,
+            Some(token) => {
+                match request().header("authorization", format!("Bearer {token}")).call()? {
+                    // A token that has expired is refused even for a public model, which needs none.
+                    refused if refused.status() == 401 => match request().call() {
+                        Ok(response) if response.status() != 401 => response,
+                        _ => refused,
+                    },
+                    response => response,
+                }
+            }
+        };
         ensure!(response.status().as_u16() < 400, Refusal::new(&response));
         Ok(response)
     }
@@ -170,7 +188,7 @@ impl Client {
 
 struct Transfer<'a> {
     to: &'a mut File,
-    size: u64,
+    size: Option<u64>,
     received: u64,
     progress: Option<ProgressBar>,
 }
@@ -184,12 +202,13 @@ impl Transfer<'_> {
             *received = 0;
         }
         // One byte too many is enough to refuse an endless body.
-        let left = size.saturating_sub(*received).saturating_add(1);
+        let left = size.unwrap_or(MAX_UNKNOWN_BYTES).saturating_sub(*received).saturating_add(1);
         let (mut body, mut buffer) =
             (response.into_body().into_reader().take(left), vec![0; 1 << 16]);
         loop {
             let count = body.read(&mut buffer).map_err(ureq::Error::from).with_context(|| {
-                format!("the transfer stopped after {received} of {size} bytes")
+                let whole = size.map(|size| format!(" of {size}")).unwrap_or_default();
+                format!("the transfer stopped after {received}{whole} bytes")
             })?;
             if count == 0 {
                 break;
@@ -198,6 +217,7 @@ impl Transfer<'_> {
             *received += count as u64;
             progress.iter().for_each(|bar| bar.set_position(*received));
         }
+        let size = &mut size.unwrap_or(MAX_UNKNOWN_BYTES.min(*received));
         ensure!(received <= size, "the server sent more than the expected {size} bytes");
         ensure!(received == size, "the server sent {received} bytes, expected {size}");
         Ok(())
@@ -285,7 +305,10 @@ impl fmt::Display for Refusal {
             write!(f, " ({message})")?;
         }
         if [401, 403].contains(&self.status) {
-            write!(f, "; check the name and, for a gated or private model, HF_TOKEN")?;
+            write!(
+                f,
+                "; check the name and, for a gated or private model, that HF_TOKEN or `hf auth login` gives a token which has not expired"
+            )?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ pub struct Pinned {
 }
 
 pub(super) const fn content(size: u64, hash: &'static str) -> Content {
-    Content { size, etag: Cow::Borrowed(hash) }
+    Content { size: Some(size), etag: Cow::Borrowed(hash) }
 }
 
 pub(super) const RESNET18: Pinned = Pinned {

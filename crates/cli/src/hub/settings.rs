@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ureq::Proxy;
+use ureq::http::Uri;
 
 /// How long a server may stay silent. A slow download has no deadline while bytes arrive.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -53,7 +54,7 @@ impl Settings {
         Ok(Self {
             token: token.filter(|_| !env.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
             offline: env.is_on("HF_HUB_OFFLINE") || env.is_on("TRANSFORMERS_OFFLINE"),
-            proxy: env.proxy(if endpoint.starts_with("http:") { "http" } else { "https" }),
+            proxy: env.proxy(&endpoint),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             caches: caches.into_iter().flatten().collect(),
             stall_timeout: env.seconds("HF_HUB_DOWNLOAD_TIMEOUT")?.unwrap_or(STALL_TIMEOUT),
@@ -96,7 +97,11 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
 
     /// Chooses as Python and curl do. `ureq` would prefer `all_proxy` to the scheme's own variable,
     /// and connect directly if the value were malformed.
-    fn proxy(&self, scheme: &str) -> Result<Option<Proxy>> {
+    fn proxy(&self, endpoint: &str) -> Result<Option<Proxy>> {
+        let (scheme, usual_port) =
+            if endpoint.starts_with("http:") { ("http", 80) } else { ("https", 443) };
+        let port = endpoint.parse::<Uri>().ok().and_then(|url| url.port_u16());
+        let port = format!(":{}", port.unwrap_or(usual_port));
         let own = format!("{scheme}_proxy");
         let names = [&own, &own.to_uppercase(), "all_proxy", "ALL_PROXY"];
         let set = names.into_iter().find_map(|name| Some((name, self.text(&[name])?)));
@@ -114,7 +119,9 @@ impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
             proxy = proxy.password(password);
         }
         for host in self.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default().split(',') {
+            // An entry with another port than the Hub's matches no host.
             let host = host.trim().trim_start_matches('.');
+            let host = host.strip_suffix(&port).unwrap_or(host);
             if !host.is_empty() {
                 proxy = proxy.no_proxy(host).no_proxy(&format!(".{host}"));
             }

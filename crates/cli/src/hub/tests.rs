@@ -108,6 +108,57 @@ fn uses_the_same_file_from_another_commit() {
 }
 
 #[test]
+fn a_fixed_commit_gets_a_reference_and_leaves_a_newer_main_alone() {
+    let hub = Fixture::new(&[GOOD]);
+    let reference = |name: &str| fs::read_to_string(hub.path("refs").join(name)).unwrap();
+    hub.fetch().unwrap();
+    assert_eq!(reference("main"), "c0ffee");
+    fs::write(hub.path("refs/main"), "newer").unwrap();
+    hub.fetch().unwrap();
+    assert_eq!([reference("main"), reference("anabranch")], ["newer", "c0ffee"]);
+}
+
+#[test]
+fn a_mirror_may_give_no_size_and_a_plain_sha1() {
+    let head =
+        "200 OK\r\nX-Repo-Commit: a\r\nETag: \"a9993e364706816aba3e25717850c26c9cd0d89d\"\r\n\r\n";
+    let chunked = "200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n";
+    let get = |body| Fixture::new(&[head, head, body]);
+    for fixture in [get(GOOD), get(chunked)] {
+        let path = fixture.hub(&[]).newest("timm/net").unwrap().get("w").unwrap().unwrap();
+        assert!(fs::read(&path).unwrap() == b"abc" && cache::is_sound(&path));
+    }
+    let wrong = get("200 OK\r\n\r\nab");
+    let error = wrong.hub(&[]).newest("timm/net").unwrap().get("w").unwrap_err();
+    assert!(format!("{error:#}").contains("expected a9993e36"), "{error:#}");
+}
+
+#[test]
+fn a_public_model_arrives_although_the_token_has_expired() {
+    let refused = "401 No\r\nX-Error-Message: expired\r\nContent-Length: 0\r\n\r\n";
+    let fetch = |hub: &Fixture| hub.hub(&[("HF_TOKEN", "old")]).pinned(&NET);
+    let hub = Fixture::new(&[refused, GOOD]);
+    fetch(&hub).unwrap();
+    assert_eq!(
+        Vec::from_iter(hub.requests().iter().map(|it| it.contains("Bearer old"))),
+        [true, false]
+    );
+    let error = fetch(&Fixture::new(&[refused; 2])).unwrap_err();
+    assert!(format!("{error:#}").contains("(expired); check"), "{error:#}");
+}
+
+#[test]
+fn without_links_a_blob_that_others_may_use_is_copied() {
+    let folder = tempdir().unwrap();
+    let [blob, path] = ["blob", "w"].map(|name| folder.path().join(name));
+    fs::write(&blob, "abc").unwrap();
+    for is_new in [false, true] {
+        cache::place(&blob, &path, is_new).unwrap();
+        assert_eq!((fs::read(&path).unwrap(), blob.exists()), (b"abc".into(), !is_new));
+    }
+}
+
+#[test]
 fn follows_redirects() {
     let hub = Fixture::new(&["302 Found\r\nLocation: /cdn\r\nContent-Length: 0\r\n\r\n", GOOD]);
     assert_eq!(hub.fetch().unwrap(), b"abc");
@@ -206,7 +257,7 @@ fn refuses_a_hash_or_commit_that_would_leave_the_cache() {
         "200 OK\r\nX-Repo-Commit: a\r\nETag: \"../a\"\r\nContent-Length: 3\r\n\r\n",
     ] {
         let error = Fixture::new(&[reply]).hub(&[]).newest("timm/net").err().unwrap();
-        assert!(format!("{error:#}").contains("lacks the commit, hash or size"), "{error:#}");
+        assert!(format!("{error:#}").contains("lacks the commit or hash"), "{error:#}");
     }
 }
 
@@ -240,6 +291,14 @@ fn variables_choose_the_proxy() {
     );
     let is_direct = |url: &str| socks.is_no_proxy(&url.parse().unwrap());
     assert!(is_direct("https://hub.corp.test") && !is_direct("https://other.test"));
+
+    for (entry, is_direct) in [("hub.test:8080", true), ("hub.test:81", false)] {
+        let chosen = proxy(&[all, ("HF_ENDPOINT", "http://hub.test:8080"), ("no_proxy", entry)]);
+        assert_eq!(
+            chosen.unwrap().is_no_proxy(&"http://hub.test:8080/a".parse().unwrap()),
+            is_direct
+        );
+    }
 
     let hub = Fixture::new(&[GOOD]);
     let error = hub.hub(&[("all_proxy", "gopher://proxy")]).pinned(&NET).unwrap_err();

@@ -52,6 +52,33 @@ fn a_seed_repeats_the_draws() {
 }
 
 #[test]
+fn a_prompt_stays_text_unless_special_tokens_are_asked_for() {
+    let parrot = Parrot::new();
+    // The parrot has no tokens for those letters, so it sees the `b` last.
+    let reply = || parrot.generate(&["b</s>", "--max-tokens", "1"]);
+    assert_eq!(reply().succeeds().0, "on\n");
+    assert_eq!(reply().arg("--special-tokens").succeeds().0, "\n");
+}
+
+#[test]
+fn a_dash_reads_standard_input() {
+    let parrot = Parrot::new();
+    fs::write(parrot.path("input"), "a\r\n").unwrap();
+    for (args, prompt) in [(&["-"][..], "a"), (&["b", "-"], "b\n\na")] {
+        let input = fs::File::open(parrot.path("input")).unwrap();
+        let reply = parrot.generate(args).arg("--json").stdin(input).json();
+        assert_eq!([&reply[0]["prompt"], &reply[0]["text"]], [prompt, "costs 5€ now"]);
+    }
+}
+
+#[test]
+fn the_end_token_of_the_tokeniser_ends_a_reply_too() {
+    let parrot = Parrot::new();
+    parrot.write("special_tokens_map.json", json!({ "eos_token": "▁5" }));
+    assert_eq!(parrot.generate(&["a", "--json"]).json()[0]["tokens"], json!([6, 7]));
+}
+
+#[test]
 fn finds_the_template_wherever_it_is_kept() {
     let parrot = Parrot::new();
     let reply = || parrot.generate(&["a", "--max-tokens", "1"]).succeeds();

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::config::Settings;
+use super::settings::Settings;
 use super::{LlamaError, LlamaFloat, Result};
 
 const SINGLE: &str = "model.safetensors";

@@ -1,17 +1,14 @@
 //! `config.json` and `generation_config.json`.
 
 use std::f64::consts::TAU;
-use std::fs::File;
-use std::io::Read;
-use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::Result;
 use super::sampler::Filter;
-use super::{LlamaError, Result};
+use super::settings::Settings;
 
-const MAX_JSON_BYTES: u64 = 16 << 20;
 /// These limits keep every size within the kernels' 32-bit indices, and attention's sums in registers.
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_HEADS: usize = 1024;
@@ -33,6 +30,7 @@ pub struct LlamaConfig {
     /// How far each pair of a head's values turns from one position to the next, in radians.
     pub(super) frequencies: Vec<f32>,
     pub(super) end_tokens: Vec<u32>,
+    pub(super) repetition_penalty: f32,
     pub(super) filter: Filter,
 }
 
@@ -75,7 +73,15 @@ impl LlamaConfig {
         let hidden = model.integer("hidden_size", 1..=MAX_WIDTH, None)?;
         let heads = heads(&model, hidden)?;
         let context = model.integer("max_position_embeddings", 2..=MAX_TOKENS, Some(2048))?;
-        let ends = if generation.get("eos_token_id").is_some() { generation } else { &model };
+        let mut end_tokens = generation.tokens("eos_token_id", vocabulary)?;
+        let more = match model.tokens("eos_token_id", vocabulary) {
+            // transformers then never looks at this one, so it may be nonsense.
+            Err(_) if !end_tokens.is_empty() => Vec::new(),
+            more => more?,
+        };
+        end_tokens.extend(more);
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
         let tied = model.get("tie_word_embeddings").map_or(Some(false), Value::as_bool);
         Ok(Self {
             vocabulary,
@@ -87,9 +93,11 @@ impl LlamaConfig {
             norm_epsilon: model.real("rms_norm_eps", 0.0..=1.0, Some(1e-6))? as f32,
             tied: tied.ok_or_else(|| model.refuse("tie_word_embeddings", "true or false"))?,
             frequencies: frequencies(&model, heads.dim, context)?,
-            end_tokens: ends.tokens("eos_token_id", vocabulary)?,
+            end_tokens,
+            repetition_penalty: generation.real("repetition_penalty", 1e-3..=1e3, Some(1.0))?
+                as f32,
             filter: Filter {
-                top_k: generation.integer("top_k", 0..=MAX_TOKENS, Some(0))?,
+                top_k: generation.integer("top_k", 0..=MAX_TOKENS, Some(50))?,
                 top_p: generation.real("top_p", 0.0..=1.0, Some(1.0))?,
                 min_p: generation.real("min_p", 0.0..=1.0, Some(0.0))?,
             },
@@ -101,7 +109,7 @@ impl LlamaConfig {
         self.context
     }
 
-    /// The tokens that end a reply.
+    /// The tokens that end a reply: all that either file names.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
     }
@@ -129,7 +137,6 @@ fn check_decoding(generation: &Settings) -> Result<()> {
     generation.allow_only(json!({
         "num_beams": [1],
         "num_return_sequences": [1],
-        "repetition_penalty": [1],
         "encoder_repetition_penalty": [1],
         "no_repeat_ngram_size": [0],
         "encoder_no_repeat_ngram_size": [0],
@@ -197,91 +204,4 @@ fn frequencies(model: &Settings, dim: usize, context: usize) -> Result<Vec<f32>>
         (frequency * (kept + (1.0 - kept) / factor)) as f32
     };
     Ok(plain.map(scale).collect())
-}
-
-/// A JSON object, whose errors name the file and the setting. `null` counts as unset.
-pub(super) struct Settings {
-    path: PathBuf,
-    prefix: String,
-    pub fields: Map<String, Value>,
-}
-
-impl Settings {
-    pub fn read(path: PathBuf) -> Result<Self> {
-        let mut text = String::new();
-        File::open(&path)
-            .and_then(|file| file.take(MAX_JSON_BYTES + 1).read_to_string(&mut text))
-            .map_err(|error| LlamaError::file(&path, error))?;
-        if text.len() as u64 > MAX_JSON_BYTES {
-            let reason = format!("the file is larger than {} MiB", MAX_JSON_BYTES >> 20);
-            return Err(LlamaError::file(&path, reason));
-        }
-        let fields = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| LlamaError::file(&path, format!("not a JSON object: {error}")))?;
-        Ok(Self { path, prefix: String::new(), fields })
-    }
-
-    fn get(&self, name: &str) -> Option<&Value> {
-        self.fields.get(name).filter(|value| !value.is_null())
-    }
-
-    /// The object under `name`, which is empty if it is unset.
-    pub fn section(&self, name: &str) -> Result<Self> {
-        let fields = self.get(name).map_or(Some(Map::new()), |value| value.as_object().cloned());
-        let fields = fields.ok_or_else(|| self.refuse(name, "an object"))?;
-        Ok(Self { path: self.path.clone(), prefix: format!("{name}."), fields })
-    }
-
-    fn integer(
-        &self,
-        name: &str,
-        range: RangeInclusive<usize>,
-        default: Option<usize>,
-    ) -> Result<usize> {
-        let whole = |value: &Value| value.as_f64().filter(|n| n.fract() == 0.0 && *n >= 0.0);
-        let parse = |value| whole(value).map(|n| n as usize).filter(|n| range.contains(n));
-        self.get(name).map_or(default, parse).ok_or_else(|| {
-            self.refuse(name, format!("a whole number from {} to {}", range.start(), range.end()))
-        })
-    }
-
-    fn real(&self, name: &str, range: RangeInclusive<f64>, default: Option<f64>) -> Result<f64> {
-        let parse = |value: &Value| value.as_f64().filter(|number| range.contains(number));
-        self.get(name).map_or(default, parse).ok_or_else(|| {
-            self.refuse(name, format!("a number from {} to {}", range.start(), range.end()))
-        })
-    }
-
-    /// One token or a list of them.
-    fn tokens(&self, name: &str, vocabulary: usize) -> Result<Vec<u32>> {
-        let Some(value) = self.get(name) else { return Ok(Vec::new()) };
-        let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        let token = |id: &Value| id.as_u64().filter(|&id| id < vocabulary as u64);
-        let tokens: Option<_> = list.iter().map(|id| Some(token(id)? as u32)).collect();
-        tokens.ok_or_else(|| self.refuse(name, format!("one or more tokens below {vocabulary}")))
-    }
-
-    /// Refuses each setting in `table` that is set, unless to a value that is listed for it.
-    fn allow_only(&self, table: Value) -> Result<()> {
-        for (name, allowed) in table.as_object().into_iter().flatten() {
-            let allowed = allowed.as_array().map_or(&[][..], Vec::as_slice);
-            let Some(value) = self.get(name) else { continue };
-            let number = value.as_f64();
-            if !allowed.iter().any(|it| it == value || number.is_some() && it.as_f64() == number) {
-                let accepted = allowed.first().map_or("unset".into(), Value::to_string);
-                return Err(self.refuse(name, format!("{accepted}: nothing else is supported")));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn refuse(&self, name: &str, accepted: impl Into<String>) -> LlamaError {
-        let shown = |value: &Value| value.to_string().chars().take(200).collect();
-        LlamaError::Setting {
-            path: self.path.clone(),
-            name: format!("{}{name}", self.prefix),
-            value: self.get(name).map_or("missing".into(), shown),
-            accepted: accepted.into(),
-        }
-    }
 }

@@ -7,7 +7,7 @@ use anabranch::{Array, Graph, LibraryCall, Matmul, Pending, Stream, Tuning};
 
 use super::cache::{Batch, Cache, PAGE, ragged_attention};
 use super::kernels::NO_TOKEN;
-use super::sampler::Sampler;
+use super::sampler::{Sampler, penalised};
 use super::scheduler::{Plan, Scheduler};
 use super::{GenerateOptions, Llama, LlamaError, LlamaFloat, NewToken, Result};
 
@@ -78,7 +78,7 @@ pub struct Engine<'a, T: LlamaFloat> {
 /// The results of a step, on their way to the host.
 struct Step<T> {
     requests: Vec<usize>,
-    /// Only if a token is drawn. They arrive before `likeliest`.
+    /// Only if the host chooses a token. They arrive before `likeliest`.
     logits: Option<Pending<Vec<T>>>,
     likeliest: Pending<Vec<u32>>,
 }
@@ -179,8 +179,8 @@ impl<'a, T: LlamaFloat> Engine<'a, T> {
         tokens.await.inspect_err(|_| self.clear())
     }
 
-    /// Stays one step ahead of the one that the host waits for, so that the device is never idle. A step that
-    /// draws a token allows none ahead, since the host makes the draw.
+    /// Stays one step ahead of the one that the host waits for, so that the device is never idle. A step in which
+    /// the host chooses a token allows none ahead.
     fn issue(&mut self) -> Result<()> {
         while self.issued.len() < 2 && self.issued.iter().all(|step| step.logits.is_none()) {
             let plan = self.scheduler.plan();
@@ -196,7 +196,7 @@ impl<'a, T: LlamaFloat> Engine<'a, T> {
         Ok(())
     }
 
-    /// Issues the work of a step, and the download of its logits if it draws.
+    /// Issues the work of a step, and the download of its logits if the host needs them.
     fn run(&mut self, plan: &Plan) -> anabranch::Result<Option<Pending<Vec<T>>>> {
         let Self { llama, stream, caches, likeliest, alone, .. } = self;
         let mut score = |stream: &Stream, batch: &Batch| {
@@ -230,7 +230,7 @@ impl<'a, T: LlamaFloat> Engine<'a, T> {
             }
             _ => &score(stream, &Batch::upload(stream, &plan.chunks)?)?,
         };
-        plan.draws.then(|| stream.to_vec(logits)).transpose()
+        plan.needs_logits.then(|| stream.to_vec(logits)).transpose()
     }
 
     /// Gives each request of a finished step its token.
@@ -246,10 +246,11 @@ impl<'a, T: LlamaFloat> Engine<'a, T> {
             let added = self.scheduler.extend(request, |sequence| {
                 match (likeliest[row], sequence.options.temperature) {
                     (NO_TOKEN, _) => Err(LlamaError::NonFinite),
-                    (token, 0.0) => Ok(token),
+                    (token, 0.0) if config.repetition_penalty == 1.0 => Ok(token),
                     (_, temperature) => {
                         let logits = &logits[row * config.vocabulary..][..config.vocabulary];
-                        Ok(sequence.sampler.draw(logits, temperature, config.filter))
+                        let logits = penalised(logits, &sequence.tokens, config.repetition_penalty);
+                        Ok(sequence.sampler.draw(&logits, temperature, config.filter))
                     }
                 }
             })?;

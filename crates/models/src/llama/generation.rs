@@ -15,11 +15,12 @@ pub struct GenerateOptions {
     pub(super) temperature: f32,
     pub(super) seed: u64,
     pub(super) eager: bool,
+    pub(super) end_tokens: Vec<u32>,
 }
 
 impl Default for GenerateOptions {
     fn default() -> Self {
-        Self { max_tokens: 256, temperature: 0.0, seed: 0, eager: false }
+        Self { max_tokens: 256, temperature: 0.0, seed: 0, eager: false, end_tokens: Vec::new() }
     }
 }
 
@@ -34,7 +35,8 @@ impl GenerateOptions {
         Self { max_tokens, ..self }
     }
 
-    /// 0 takes the likeliest token. More draws one, within the model's `top_k`, `top_p` and `min_p`.
+    /// 0 takes the likeliest token. More draws one, within the model's `top_k`, `top_p` and `min_p`. Its
+    /// `repetition_penalty` applies to both.
     pub fn temperature(self, temperature: f32) -> Self {
         Self { temperature, ..self }
     }
@@ -43,6 +45,11 @@ impl GenerateOptions {
     /// repeat of a prompt in one call of [`Llama::generate`] gets new ones.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Tokens that end a reply, beside [the model's](LlamaConfig::end_tokens).
+    pub fn end_tokens(self, tokens: impl IntoIterator<Item = u32>) -> Self {
+        Self { end_tokens: tokens.into_iter().collect(), ..self }
     }
 
     /// Whether a reply that decodes alone issues each step's operations anew, instead of replaying a captured graph.

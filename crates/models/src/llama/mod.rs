@@ -12,6 +12,7 @@ mod kernels;
 mod network;
 mod sampler;
 mod scheduler;
+mod settings;
 #[cfg(test)]
 mod tests;
 
@@ -21,5 +22,6 @@ pub use error::LlamaError;
 pub use generation::{GenerateOptions, Generation, NewToken};
 pub use kernels::LlamaFloat;
 pub use network::Llama;
+pub use settings::read_settings;
 
 type Result<T, E = LlamaError> = std::result::Result<T, E>;

@@ -13,6 +13,17 @@ pub(super) struct Filter {
     pub min_p: f64,
 }
 
+/// The logits, with those of the tokens that have been `seen` made less likely, once each, by the factor `penalty`.
+pub(super) fn penalised<T: LlamaFloat>(logits: &[T], seen: &[u32], penalty: f32) -> Vec<f32> {
+    let mut scores = Vec::from_iter(logits.iter().map(|logit| logit.wide()));
+    for &token in seen {
+        let logit = logits[token as usize].wide();
+        let score = if logit < 0.0 { logit * penalty } else { logit / penalty };
+        scores[token as usize] = score.clamp(f32::MIN, f32::MAX);
+    }
+    scores
+}
+
 /// The random numbers of one reply.
 pub(super) struct Sampler(fastrand::Rng);
 
@@ -24,10 +35,13 @@ impl Sampler {
         Self(fastrand::Rng::with_seed(mix(mix(state, repeats as u64), 0)))
     }
 
-    /// The logits must be finite, and the temperature positive.
-    pub fn draw<T: LlamaFloat>(&mut self, logits: &[T], temperature: f32, filter: Filter) -> u32 {
-        let most = logits.iter().fold(f32::MIN, |most, logit| most.max(logit.wide()));
-        let weight = |logit: &T| f64::from(((logit.wide() - most) / temperature).exp());
+    /// The logits must be finite. A temperature of 0 takes the first of the likeliest.
+    pub fn draw(&mut self, logits: &[f32], temperature: f32, filter: Filter) -> u32 {
+        let most = logits.iter().copied().fold(f32::MIN, f32::max);
+        if temperature == 0.0 {
+            return logits.iter().position(|&logit| logit == most).unwrap_or_default() as u32;
+        }
+        let weight = |logit: &f32| f64::from(((logit - most) / temperature).exp());
         let mut tokens: Vec<(u32, f64)> = (0..).zip(logits.iter().map(weight)).collect();
         filter.apply(&mut tokens);
         let mut point = self.0.f64() * total(&tokens);

@@ -12,7 +12,7 @@ pub(super) struct Sequence {
     pub sampler: Sampler,
     request: usize,
     /// The prompt, and the tokens of the reply that have reached the host.
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
     /// The most tokens that the prompt and the reply may have together.
     longest: usize,
     /// How many tokens the steps issued so far have read.
@@ -30,8 +30,8 @@ pub(super) struct Plan {
     pub requests: Vec<usize>,
     /// The last row of each of those.
     pub last_rows: Vec<u32>,
-    /// Whether any of them draws its token, for which the host needs the logits.
-    pub draws: bool,
+    /// Whether the host chooses any of their tokens, by a draw or with a penalty.
+    pub needs_logits: bool,
     /// Whether any of them forbids a captured graph.
     pub is_eager: bool,
 }
@@ -97,7 +97,8 @@ impl<'a> Scheduler<'a> {
                 sequence.place = plan.requests.len();
                 plan.requests.push(sequence.request);
                 plan.last_rows.push(rows as u32 - 1);
-                plan.draws |= sequence.options.temperature > 0.0;
+                plan.needs_logits |=
+                    sequence.options.temperature > 0.0 || self.config.repetition_penalty != 1.0;
                 plan.is_eager |= sequence.options.eager;
             }
         }
@@ -129,8 +130,9 @@ impl<'a> Scheduler<'a> {
         let sequence = &mut self.running[index];
         let token = choose(sequence)?;
         sequence.tokens.push(token);
-        let is_last =
-            sequence.tokens.len() == sequence.longest || self.config.end_tokens.contains(&token);
+        let ends = [&self.config.end_tokens, &sequence.options.end_tokens];
+        let is_last = sequence.tokens.len() == sequence.longest
+            || ends.iter().any(|ends| ends.contains(&token));
         if is_last {
             // A step may still use these pages, but the stream runs it before any that reuses them.
             self.free_pages.extend(self.running.remove(index).pages);

@@ -66,12 +66,12 @@ fn what_changes_nothing_is_accepted() {
 }
 
 #[test]
-fn end_tokens_come_from_the_generation_config_first() {
+fn end_tokens_come_from_both_files() {
     let mut model = Model::new(json!({ "eos_token_id": 2 }));
     for (generation, expected) in [
         (None, &[2][..]),
         (Some(json!({})), &[2]),
-        (Some(json!({ "eos_token_id": [7, 9] })), &[7, 9]),
+        (Some(json!({ "eos_token_id": [9, 7] })), &[2, 7, 9]),
     ] {
         model.generation = generation;
         assert_eq!(LlamaConfig::read(model.save().path()).unwrap().end_tokens(), expected);
@@ -103,7 +103,7 @@ fn a_setting_that_would_change_the_result_is_named() {
         (json!({ "hidden_size": null }), "`hidden_size` is missing"),
         (json!({ "tie_word_embeddings": "yes" }), "`tie_word_embeddings`"),
         (json!({ "eos_token_id": [2, 97] }), "`eos_token_id` is [2,97]"),
-        (json!({ "repetition_penalty": 1.1 }), "`repetition_penalty` is 1.1"),
+        (json!({ "repetition_penalty": 0 }), "`repetition_penalty` is 0"),
         (json!({ "top_p": 2 }), "`top_p` is 2"),
         (json!({ "intermediate_size": 40 }), "is [48, 32], but config.json implies [40, 32]"),
         (json!({ "num_hidden_layers": 1 }), "`model.layers.1.input_layernorm.weight` is no part"),
@@ -137,6 +137,7 @@ fn damaged_files_are_named() {
         (index, br#"{"weight_map": {"a": "../a"}}"#, "a file in the same folder"),
         (index, br#"{"weight_map": {"a": "lost.safetensors"}}"#, "lost.safetensors"),
         ("config.json", b"[]", "not a JSON object"),
+        ("config.json", br#"{"limit": [0, -Infinity]}"#, "-Infinity]}`. Python writes Infinity"),
     ] {
         let before = whole(name);
         fs::write(folder.path().join(name), bytes).unwrap();

@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::super::sampler::{Filter, Sampler};
+use super::super::LlamaConfig;
+use super::super::sampler::{Filter, Sampler, penalised};
 use super::{GenerateOptions, Llama, Model, device, replies};
 
 #[test]
@@ -13,6 +14,7 @@ fn draws_follow_the_filtered_probabilities() {
     for (temperature, filter, weights) in [
         (1.0, all, [1, 4, 2, 3]),
         (0.5, all, [1, 16, 4, 9]),
+        (0.0, all, [0, 1, 0, 0]),
         (1e-45, all, [0, 1, 0, 0]),
         (1e38, all, [1, 1, 1, 1]),
         (1.0, Filter { top_k: 2, ..all }, [0, 4, 0, 3]),
@@ -56,4 +58,44 @@ fn a_seed_decides_a_prompts_reply_whatever_the_batch() {
     model.generation = Some(json!({ "top_k": 1 }));
     let llama = Llama::<f32>::load(&device(), model.save().path()).unwrap();
     assert_eq!(replies(&llama, &batch, &options), greedy);
+}
+
+#[test]
+fn top_k_is_50_unless_it_is_set() {
+    for (settings, top_k) in
+        [(json!({}), 50), (json!({ "top_k": null }), 50), (json!({ "top_k": 0 }), 0)]
+    {
+        assert_eq!(
+            LlamaConfig::read(Model::new(settings).save().path()).unwrap().filter.top_k,
+            top_k
+        );
+    }
+}
+
+#[test]
+fn a_penalty_lowers_each_seen_token_once() {
+    assert_eq!(penalised(&[4.0f32, -3.0, 1.0], &[0, 1, 0], 2.0), [2.0, -6.0, 1.0]);
+}
+
+#[test]
+fn a_penalty_changes_greedy_replies_as_it_does_the_reference() {
+    let model = Model::new(json!({ "repetition_penalty": 3.0 }));
+    let prompts = model.prompts(&[1, 9]);
+    let expected = prompts.iter().map(|prompt| {
+        let mut tokens = prompt.clone();
+        for _ in 0..12 {
+            let logits = super::reference::logits(&model, &tokens).pop().unwrap();
+            let score = |token: &u32| match logits[*token as usize] {
+                logit if tokens.contains(token) => (logit * 3.0).min(logit / 3.0),
+                logit => logit,
+            };
+            let best = (0..logits.len() as u32).max_by(|a, b| score(a).total_cmp(&score(b)));
+            tokens.extend(best);
+        }
+        tokens.split_off(prompt.len())
+    });
+    let expected = Vec::from_iter(expected);
+    assert_ne!(expected[1], super::reference::reply(&model, &prompts[1], 12, &[]));
+    let llama = Llama::<f32>::load(&device(), model.save().path()).unwrap();
+    assert_eq!(replies(&llama, &prompts, &GenerateOptions::new().max_tokens(12)), expected);
 }
