@@ -51,7 +51,7 @@ pub use base::config::{
     Config, CpuChecks, CpuKernels, DeviceSelector, MemoryLimit, StreamMerge, Tuning, Without,
 };
 pub use base::cpu_pool::CpuPool;
-pub use base::error::{Error, ErrorKind, KernelMistake, Result};
+pub use base::error::{Caller, Error, ErrorKind, KernelMistake, Result};
 pub use base::fp8::{F8E4M3, F8E5M2, Fp8};
 pub use base::grid::Grid;
 pub use base::memory_report::{LiveArrays, MemoryReport};

@@ -7,6 +7,7 @@
 
 #include <anabranch.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -81,6 +82,8 @@ struct TypeOf<__nv_bfloat16> : std::integral_constant<anabranch_type, ANABRANCH_
 
 template <class T>
 class View;
+template <class T>
+class Array;
 class Device;
 class Stream;
 class AuxStream;
@@ -118,11 +121,18 @@ class Handle {
   std::unique_ptr<T, Deleter> raw_;
 };
 
-// Calls a C function whose last parameter is the place for its result.
+// Calls a C function on behalf of the code at `here`.
+template <class Function, class... Arguments>
+void call(Here here, Function function, Arguments... arguments) {
+  anabranch_set_place(here.file, here.line);
+  check(function(arguments...), here);
+}
+
+// The same, for one whose last parameter is the place for its result.
 template <class Result, class Function, class... Arguments>
 Result ask(Here here, Function function, Arguments... arguments) {
   Result result{};
-  check(function(arguments..., &result), here);
+  call(here, function, arguments..., &result);
   return result;
 }
 
@@ -139,12 +149,22 @@ using ElementOf = typename decltype(std::declval<A&>().view())::element_type;
 template <class A>
 using ValueOf = std::remove_const_t<ElementOf<A>>;
 
+// The C view of an array or view, without the cost of sharing the array.
+template <class T>
+anabranch_view raw(const Array<T>& array) noexcept {
+  return anabranch_all(array.get());
+}
+template <class T>
+anabranch_view raw(const View<T>& view) noexcept {
+  return view.get();
+}
+
 // The C view of an operand that must have elements of T, and be writable unless T is const.
 template <class T, class A>
 anabranch_view operand(A&& array) noexcept {
   static_assert(std::is_same_v<ValueOf<A>, std::remove_const_t<T>>, "the element types differ");
   static_assert(std::is_const_v<T> || !std::is_const_v<ElementOf<A>>, "a const array or view is written");
-  return array.view().get();
+  return raw(array);
 }
 
 template <class T>
@@ -157,6 +177,15 @@ template <class Element, class T>
 constexpr bool fits =
     (std::is_void_v<T> || std::is_same_v<const Element, const T>) && (std::is_const_v<T> || !std::is_const_v<Element>);
 
+// See anabranch::in_place.
+template <class T>
+struct InPlace {
+  anabranch_view view;
+};
+
+// No argument converts to this. A compiler that finds no `launch` for a kernel template shows its name.
+struct write_the_arguments_of_a_kernel_template_after_its_name;
+
 // What a launch takes for a parameter of type P: a value, or for a pointer an array, a view or nullptr.
 template <class P>
 struct Parameter {
@@ -168,7 +197,12 @@ template <class T>
 struct Parameter<T*> {
   struct Argument {
     template <class A, std::enable_if_t<fits<ElementOf<A>, T>, int> = 0>
-    Argument(A&& array) noexcept : bound(declare<T>(array.view().get())) {}
+    Argument(A&& array) noexcept : bound(declare<T>(raw(array))) {
+      // An array that has been moved from stays an error.
+      if (std::is_same_v<std::decay_t<A>, View<ElementOf<A>>> && bound.view.array == nullptr) bound = null();
+    }
+    template <class Element, std::enable_if_t<fits<Element, T>, int> = 0>
+    Argument(InPlace<Element> same) noexcept : bound(anabranch_in_place(same.view)) {}
     Argument(std::nullptr_t) noexcept : bound(null()) {}
 
     anabranch_argument bound;
@@ -237,20 +271,32 @@ const anabranch_kernel* load_global(Shared& shared, void (*function)(Parameters.
 
 }  // namespace detail
 
-// A range of an array, which it must not outlive. Operations read a View<const T>, and may write a View<T>.
+// A number of elements, and the place where it is given.
+struct Offset {
+  template <class N, std::enable_if_t<std::is_integral_v<N>, int> = 0>
+  Offset(N elements, Here at = Here()) noexcept : count(static_cast<std::size_t>(elements)), here(at) {}
+
+  std::size_t count;
+  Here here;
+};
+
+// A range of an array, which it keeps alive. Operations read a View<const T>, and may write a View<T>. A view of
+// no array is a null pointer to a kernel.
 template <class T>
 class View {
  public:
   using element_type = T;
 
   View() = default;
+  View(std::nullptr_t) noexcept {}
+  // A view from the C interface does not keep its array alive.
   explicit View(anabranch_view raw) noexcept : raw_(raw) {}
   template <class A, class Found = decltype(std::declval<A>().view()),
             std::enable_if_t<detail::fits<typename Found::element_type, T>, int> = 0>
-  View(A&& array) noexcept : raw_(array.view().get()) {}
+  View(A&& array) noexcept : raw_(detail::raw(array)), array_(array.array_) {}
 
   anabranch_view get() const noexcept { return raw_; }
-  View view() const noexcept { return View(raw_); }
+  View view() const noexcept { return *this; }
   std::size_t size() const noexcept { return raw_.bytes / sizeof(T); }
 
   View slice(std::size_t offset, std::size_t len, Here here = Here()) const {
@@ -258,8 +304,10 @@ class View {
       const std::string range = std::to_string(len) + " elements at " + std::to_string(offset);
       detail::refuse(range + " are not within " + std::to_string(size()), here);
     }
-    return View(anabranch_view{raw_.array, raw_.offset + (offset * sizeof(T)), len * sizeof(T)});
+    return View({raw_.array, raw_.offset + (offset * sizeof(T)), len * sizeof(T)}, array_);
   }
+  // The elements from `offset` to the end.
+  View operator+(Offset offset) const { return slice(offset.count, size() - std::min(offset.count, size()), offset.here); }
 
   // The same bytes as elements of another type.
   template <class U>
@@ -268,33 +316,72 @@ class View {
       const std::string range = std::to_string(raw_.bytes) + " bytes at " + std::to_string(raw_.offset);
       detail::refuse(range + " are not whole, aligned elements of " + std::to_string(sizeof(U)), here);
     }
-    return View<std::conditional_t<std::is_const_v<T>, const U, U>>(raw_);
+    return View<std::conditional_t<std::is_const_v<T>, const U, U>>(raw_, array_);
   }
 
  private:
+  template <class>
+  friend class View;
+  template <class>
+  friend class Array;
+  View(anabranch_view raw, std::shared_ptr<anabranch_array> array) noexcept : raw_(raw), array_(std::move(array)) {}
+
   anabranch_view raw_{};
+  std::shared_ptr<anabranch_array> array_;
 };
 
-// Elements in device memory. Destroying an array never blocks, even while work uses it.
+// Elements in device memory, which are freed once the array and its views are gone. That never blocks, even
+// while work uses them.
 template <class T>
-class Array : public detail::Handle<anabranch_array, anabranch_array_free> {
+class Array {
  public:
-  using Handle::Handle;
+  Array() = default;
+  // Takes over a handle.
+  explicit Array(anabranch_array* raw) : array_(raw, Deleter()) {}
+  Array(Array&&) noexcept = default;
+  Array& operator=(Array&&) noexcept = default;
+  ~Array() = default;
 
-  View<T> view() & noexcept { return View<T>(anabranch_all(get())); }
-  View<const T> view() const& noexcept { return View<const T>(anabranch_all(get())); }
-  // The view of a temporary would dangle.
+  // Null after a move.
+  anabranch_array* get() const noexcept { return array_.get(); }
+  // Gives the handle to the caller. Views then no longer keep it alive.
+  [[nodiscard]] anabranch_array* release() noexcept {
+    if (auto* deleter = std::get_deleter<Deleter>(array_)) deleter->frees = false;
+    return std::exchange(array_, nullptr).get();
+  }
+
+  View<T> view() & noexcept { return {anabranch_all(get()), array_}; }
+  View<const T> view() const& noexcept { return {anabranch_all(get()), array_}; }
+  // Nobody could read what is written to a temporary.
   void view() const&& = delete;
-  std::size_t size() const noexcept { return view().size(); }
+  std::size_t size() const noexcept { return anabranch_all(get()).bytes / sizeof(T); }
 
   View<T> slice(std::size_t offset, std::size_t len, Here here = Here()) & { return view().slice(offset, len, here); }
   View<const T> slice(std::size_t offset, std::size_t len, Here here = Here()) const& {
     return view().slice(offset, len, here);
   }
   void slice(std::size_t offset, std::size_t len) const&& = delete;
+  View<T> operator+(Offset offset) & { return view() + offset; }
+  View<const T> operator+(Offset offset) const& { return view() + offset; }
 
   void set_name(const char* name, Here here = Here()) { check(anabranch_array_set_name(get(), name), here); }
+
+ private:
+  template <class>
+  friend class View;
+  struct Deleter {
+    void operator()(anabranch_array* raw) const noexcept { anabranch_array_free(frees ? raw : nullptr); }
+    bool frees = true;
+  };
+
+  std::shared_ptr<anabranch_array> array_;
 };
+
+// Gives a kernel a second pointer to just the range of a written argument: `launch(gelu, …)(in_place(x), x)`.
+template <class A>
+detail::InPlace<detail::ValueOf<A>> in_place(A&& array) noexcept {
+  return {detail::operand<detail::ValueOf<A>>(array)};
+}
 
 // The elements of a pinned array, on the host. While this lives, conflicting work is refused.
 template <class T>
@@ -356,7 +443,7 @@ class [[nodiscard]] Launch {
  public:
   void operator()(typename detail::Parameter<Parameters>::Argument... arguments) const&& {
     const std::array<anabranch_argument, sizeof...(Parameters)> all{detail::Parameter<Parameters>::bind(arguments)...};
-    check(anabranch_launch(stream_, kernel_, &grid_, all.data(), all.size()), here_);
+    detail::call(here_, anabranch_launch, stream_, kernel_, &grid_, all.data(), all.size());
   }
 
  private:
@@ -475,7 +562,7 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   Array<T> zeros(std::size_t len, Here here = Here()) const {
     auto array = alloc<T>(len, here);
     const unsigned char zero = 0;
-    check(anabranch_fill(get(), array.view().get(), &zero, 1), here);
+    detail::call(here, anabranch_fill, get(), array.view().get(), &zero, 1);
     return array;
   }
 
@@ -499,18 +586,18 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   template <class From, class To>
   void copy(const From& from, To&& to, Here here = Here()) const {
     using T = detail::ValueOf<To>;
-    check(anabranch_copy(get(), detail::operand<const T>(from), detail::operand<T>(to)), here);
+    detail::call(here, anabranch_copy, get(), detail::operand<const T>(from), detail::operand<T>(to));
   }
 
   template <class T, class To>
   void upload(const T* values, std::size_t len, To&& to, Here here = Here()) const {
-    check(anabranch_upload(get(), values, detail::bytes_of<T>(len, here), detail::operand<T>(to)), here);
+    detail::call(here, anabranch_upload, get(), values, detail::bytes_of<T>(len, here), detail::operand<T>(to));
   }
 
   // Blocks until the values are there, as `to_vector` does.
   template <class From, class T>
   void download(const From& from, T* values, std::size_t len, Here here = Here()) const {
-    check(anabranch_download(get(), detail::operand<const T>(from), values, detail::bytes_of<T>(len, here)), here);
+    detail::call(here, anabranch_download, get(), detail::operand<const T>(from), values, detail::bytes_of<T>(len, here));
   }
 
   template <class From>
@@ -529,7 +616,7 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
 
   template <class To>
   void fill(To&& to, const detail::ValueOf<To>& value, Here here = Here()) const {
-    check(anabranch_fill(get(), detail::operand<detail::ValueOf<To>>(to), std::addressof(value), sizeof value), here);
+    detail::call(here, anabranch_fill, get(), detail::operand<detail::ValueOf<To>>(to), std::addressof(value), sizeof value);
   }
 
   // `kernel<<<blocks, threads, shared_bytes, stream>>>(x, y)` is written
@@ -550,16 +637,19 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
     return {get(), kernel, blocks, threads, shared_bytes, here};
   }
 
+  void launch(detail::write_the_arguments_of_a_kernel_template_after_its_name&, Extent, Extent, std::size_t = 0) const = delete;
+
   // Calls `body(lent, pointers...)` as an operation. Const arrays and views of const are only read.
   template <class Body, class... Operands>
   void foreign(Label label, Body&& body, Operands&&... operands) const {
     const std::array<anabranch_argument, sizeof...(Operands)> all{
-        detail::declare<detail::ElementOf<Operands>>(operands.view().get())...};
+        detail::declare<detail::ElementOf<Operands>>(detail::raw(operands))...};
     const auto typed = [&body](const anabranch_lent* lent, void* const* pointers) {
       spread<detail::ElementOf<Operands>...>(body, Lent(lent), pointers, std::index_sequence_for<Operands...>());
     };
     detail::Callback<decltype(typed)> callback{typed, {}};
     const auto call = callback.template call<const anabranch_lent*, void* const*>;
+    anabranch_set_place(label.here.file, label.here.line);
     callback.finish(anabranch_foreign(get(), label.name, all.data(), all.size(), call, &callback), label.here);
   }
 
@@ -568,9 +658,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
               Here here = Here()) const {
     const anabranch_epilogue after = epilogue.get();
     product.element = TypeOf<T>::value;
-    check(anabranch_matmul(get(), &product, product.alpha, detail::operand<const T>(a), detail::operand<const T>(b),
-                           product.beta, detail::operand<T>(c), &after),
-          here);
+    detail::call(here, anabranch_matmul, get(), &product, product.alpha, detail::operand<const T>(a), detail::operand<const T>(b),
+                           product.beta, detail::operand<T>(c), &after);
   }
 
   template <class X, class W, class Y>
@@ -593,7 +682,7 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   template <class Dy, class Db, class T = detail::ValueOf<Db>>
   void conv2d_backward_bias(Conv2d conv, const Dy& dy, Db&& db, Here here = Here()) const {
     conv.element = TypeOf<T>::value;
-    check(anabranch_conv2d_backward_bias(get(), &conv, detail::operand<const T>(dy), detail::operand<T>(db)), here);
+    detail::call(here, anabranch_conv2d_backward_bias, get(), &conv, detail::operand<const T>(dy), detail::operand<T>(db));
   }
 
   // Lends an array or view as a tensor, which is read-only if its elements are const. The caller owns it.
@@ -619,13 +708,13 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
     return array;
   }
 
-  void replay(const Graph& graph, Here here = Here()) const { check(anabranch_replay(get(), graph.get()), here); }
+  void replay(const Graph& graph, Here here = Here()) const { detail::call(here, anabranch_replay, get(), graph.get()); }
 
   // Forks a stream that starts after the work so far on this one, and that this one waits for once it is destroyed.
   [[nodiscard]] AuxStream aux(Here here = Here()) const;
 
   void wait_for(const Stream& other, Here here = Here()) const {
-    check(anabranch_stream_wait_for(get(), other.get()), here);
+    detail::call(here, anabranch_stream_wait_for, get(), other.get());
   }
   void synchronize(Here here = Here()) const { check(anabranch_stream_synchronize(get()), here); }
   bool is_idle(Here here = Here()) const { return detail::ask<bool>(here, anabranch_stream_is_idle, get()); }
@@ -649,9 +738,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   void convolve(Function function, Conv2d& conv, const A& a, const B& b, C& c, Here here, Rest... rest) const {
     using T = detail::ValueOf<C>;
     conv.element = TypeOf<T>::value;
-    check(function(get(), &conv, detail::operand<const T>(a), detail::operand<const T>(b), detail::operand<T>(c),
-                   rest...),
-          here);
+    detail::call(here, function, get(), &conv, detail::operand<const T>(a), detail::operand<const T>(b), detail::operand<T>(c),
+                   rest...);
   }
 
   std::shared_ptr<detail::Shared> shared_;
@@ -757,6 +845,7 @@ class Device {
     detail::Callback<decltype(typed)> callback{typed, {}};
     anabranch_graph* graph = nullptr;
     const auto call = callback.template call<const anabranch_stream*>;
+    anabranch_set_place(here.file, here.line);
     callback.finish(anabranch_capture(get(), flags, call, &callback, &graph), here);
     return Graph(graph);
   }

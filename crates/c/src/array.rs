@@ -87,6 +87,10 @@ impl<'a> anabranch_view<'a> {
         matches!(self.array, Some(anabranch_array::ReadOnly(_)))
     }
 
+    pub(crate) fn is_same(self, other: anabranch_view) -> bool {
+        self.overlaps(other) && (self.offset, self.bytes) == (other.offset, other.bytes)
+    }
+
     #[inline]
     fn overlaps(self, other: anabranch_view) -> bool {
         self.array.map(std::ptr::from_ref) == other.array.map(std::ptr::from_ref)

@@ -26,6 +26,7 @@ mod element;
 
 mod conv;
 mod matmul;
+mod place;
 mod prepare;
 
 mod graph;

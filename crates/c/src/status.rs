@@ -69,9 +69,9 @@ pub const ANABRANCH_MISTAKE_OTHER: anabranch_mistake = 8;
 
 /// An error on its way to the call that reports it.
 pub(crate) struct Failure {
-    status: anabranch_status,
-    mistake: anabranch_mistake,
-    reason: String,
+    pub status: anabranch_status,
+    pub mistake: anabranch_mistake,
+    pub reason: String,
 }
 
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
@@ -159,7 +159,7 @@ pub(crate) fn c_string(text: &str) -> CString {
 /// Runs the body of the call `name`, and turns its failure or panic into a status and a message.
 #[inline]
 pub(crate) fn run(name: &str, body: impl FnOnce() -> Outcome) -> anabranch_status {
-    match catch_unwind(AssertUnwindSafe(body)) {
+    match catch_unwind(AssertUnwindSafe(|| crate::place::with_next(body))) {
         Ok(Ok(())) => ANABRANCH_OK,
         Ok(Err(failure)) => report(name, failure),
         Err(panic) => report(name, panicked(&*panic)),

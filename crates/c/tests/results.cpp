@@ -371,6 +371,29 @@ void threads_share_handles(const Device& device) {
   EXPECT(device.compute().to_vector(x)[0] == 800);
 }
 
+void a_view_keeps_its_array(const Device& device) {
+  const Stream s = device.compute();
+  auto x = s.array_from(Ints{1, 2, 3});
+  const View<int> old = x + 1;
+  x = Array<int>();
+  x = s.array_from(Ints{4, 5, 6});
+  s.fill(old + 1, 9);
+  EXPECT(s.to_vector(x) == Ints({4, 5, 6}) && s.to_vector(old) == Ints({2, 9}));
+  EXPECT(has(message_of(ANABRANCH_ERROR_INVALID_ARGUMENT, [&] { x + 4; }), "at 4 are not within 3"));
+  anabranch_array_free(x.release());
+}
+
+void operands_may_be_absent_or_in_place(const Device& device) {
+  const auto add = load_add(device);
+  const Stream s = device.compute();
+  auto x = s.array_from(Ints{1, 2}), y = s.zeros<int>(2);
+  for (const bool has_x : {true, false}) s.launch(add, 1, 2)(has_x ? x.view() : nullptr, y, 10);
+  s.launch(add, 1, 2)(in_place(y), y, 0);
+  EXPECT(s.to_vector(y) == Ints({42, 44}));
+  EXPECT(has(message_of(ANABRANCH_ERROR_OVERLAP, [&] { s.launch(add, 1, 2)(y, y, 0); }), "pointer to const"));
+  EXPECT(has(message_of(ANABRANCH_ERROR_OVERLAP, [&] { s.launch(add, 1, 1)(in_place(y + 1), y, 0); }), "same range"));
+}
+
 void a_profile_has_our_names(const Device& device) {
   const auto add = load_add(device);
   const Stream stream = device.new_stream();
@@ -387,7 +410,8 @@ void a_profile_has_our_names(const Device& device) {
   profiler.write_trace(path.c_str());
   std::ifstream file(path);
   std::filesystem::remove(path);
-  EXPECT(has(std::string(std::istreambuf_iterator<char>(file), {}), "our stream"));
+  const std::string trace(std::istreambuf_iterator<char>(file), {});
+  EXPECT(has(trace, "our stream") && has(trace, "results.cpp:") && !has(trace, ".rs:"));
   EXPECT(has(message_of(ANABRANCH_ERROR_SYSTEM, [&] { profiler.write_trace("no/folder"); }), "no/folder"));
 }
 
@@ -411,6 +435,8 @@ int main() try {
   a_kernel_may_not_write_what_it_is_given_to_read();
   memory_is_wrapped_exported_and_imported();
   threads_share_handles(device);
+  a_view_keeps_its_array(device);
+  operands_may_be_absent_or_in_place(device);
   a_profile_has_our_names(device);
 } catch (const std::exception& error) {
   fprintf(stderr, "%s\n", error.what());

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::panic::Location;
 
+use super::error::Place;
+
 /// How many rows a report displays.
 const SHOWN: usize = 10;
 
@@ -26,11 +28,12 @@ pub struct LiveArrays {
     pub operation: &'static str,
     /// Where the program made that call.
     pub location: &'static Location<'static>,
+    pub(crate) place: Place,
 }
 
 impl MemoryReport {
     pub(crate) fn new(mut rows: Vec<LiveArrays>) -> Self {
-        rows.sort_by_cached_key(|row| (Reverse(row.total()), row.location, row.name.clone()));
+        rows.sort_by_cached_key(|row| (Reverse(row.total()), row.place, row.name.clone()));
         Self(rows)
     }
 
@@ -50,13 +53,13 @@ impl fmt::Display for MemoryReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.0.is_empty() { "no live arrays" } else { "largest live arrays:" })?;
         let (shown, rest) = self.0.split_at(self.0.len().min(SHOWN));
-        for row @ LiveArrays { count, bytes, name, operation, location } in shown {
+        for row @ LiveArrays { count, bytes, name, operation, place, .. } in shown {
             write!(f, "\n  {:>10}  ", size(row.total()))?;
             if *count > 1 {
                 write!(f, "{count} × {}, ", size(*bytes))?;
             }
             name.iter().try_for_each(|name| write!(f, "{name:?}, "))?;
-            write!(f, "made by `{operation}` at {location}")?;
+            write!(f, "made by `{operation}` at {place}")?;
         }
         if !rest.is_empty() {
             let count: usize = rest.iter().map(|row| row.count).sum();

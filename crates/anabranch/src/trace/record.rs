@@ -1,9 +1,9 @@
 //! What is kept about one operation, range or change in memory. Times are those of
 //! [`now`](super::now).
 
-use std::panic::Location;
 use std::sync::Arc;
 
+use crate::base::error::Place;
 use crate::base::config::DeviceSelector;
 use crate::base::memory::Space;
 use crate::order::{Rule, Stamp};
@@ -25,7 +25,7 @@ pub(crate) struct Source {
 /// An operation, as it was issued.
 pub(crate) struct Subject {
     pub name: Box<str>,
-    pub location: &'static Location<'static>,
+    pub location: Place,
     pub stamp: Stamp,
     pub stream: Arc<str>,
     /// Whether it does nothing but wait, as a fork or a join.

@@ -122,7 +122,7 @@ impl Kernel {
     /// # Safety
     /// Each operand, and each allocation that the launch gives, is readable memory until this returns, and
     /// writable if it says so. Nothing else writes any of them meanwhile or reads the written ones, except by
-    /// atomics, and those overlap no other operand. Of an operand with [`blocks`](crate::Operand::blocks), only
+    /// atomics, and those overlap no operand that is only read. Of an operand with [`blocks`](crate::Operand::blocks), only
     /// those count.
     pub unsafe fn run(&self, launch: &Launch) -> Result<Outcome, Box<Fault>> {
         self.check(launch).map_err(|message| Fault {

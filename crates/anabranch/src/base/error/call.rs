@@ -1,21 +1,20 @@
 //! Where in the user's program an error or an operation comes from.
 
-use std::panic::Location;
 
-use super::{Cause, Error, Outcome, Result};
+use super::{Cause, Error, Outcome, Place, Result};
 
 /// A public call and the place in the user's program that made it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Call {
     pub name: &'static str,
-    pub location: &'static Location<'static>,
+    pub location: Place,
 }
 
 impl Call {
     #[track_caller]
     #[inline]
     pub fn new(name: &'static str) -> Self {
-        Self { name, location: Location::caller() }
+        Self { name, location: Place::of_caller() }
     }
 
     /// Runs the body of a public call, and blames its failure on that call.
@@ -42,7 +41,7 @@ impl Call {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Label<'a> {
     pub name: &'a str,
-    pub location: &'static Location<'static>,
+    pub location: Place,
 }
 
 impl From<Call> for Label<'_> {

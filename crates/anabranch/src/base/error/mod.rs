@@ -5,6 +5,7 @@ mod cause;
 mod fault;
 mod kind;
 mod mistake;
+mod place;
 
 use std::fmt;
 use std::panic::Location;
@@ -14,6 +15,8 @@ pub(crate) use cause::{Cause, Outcome, check_len, invalid, system, unsupported};
 pub(crate) use fault::Fault;
 pub use kind::ErrorKind;
 pub use mistake::KernelMistake;
+pub use place::Caller;
+pub(crate) use place::Place;
 
 /// The result of a device call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,7 +27,7 @@ pub struct Error {
     kind: Cause,
     call: Call,
     /// The name of the graph's node that failed, and where the program issued that.
-    node: Option<Box<(Box<str>, &'static Location<'static>)>>,
+    node: Option<Box<(Box<str>, Place)>>,
 }
 
 impl Error {
@@ -46,11 +49,11 @@ impl Error {
 
     /// Where the program made that call.
     pub fn location(&self) -> &'static Location<'static> {
-        self.call.location
+        self.call.location.in_rust
     }
 
     #[cold]
-    pub(crate) fn in_node(self, node: Option<(&str, &'static Location<'static>)>) -> Self {
+    pub(crate) fn in_node(self, node: Option<(&str, Place)>) -> Self {
         Self { node: node.map(|(name, location)| Box::new((name.into(), location))), ..self }
     }
 }

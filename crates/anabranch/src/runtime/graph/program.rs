@@ -1,7 +1,6 @@
 //! A recorded tape, made ready to run.
 
 use std::borrow::Cow;
-use std::panic::Location;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -12,7 +11,7 @@ use super::layout::{Layout, Slot};
 use super::progress::Progress;
 use super::schedule::Schedule;
 use crate::backend::{Executable, Node, Operation, Shared};
-use crate::base::error::{Call, ErrorKind, Label, Outcome};
+use crate::base::error::{Call, ErrorKind, Label, Outcome, Place};
 use crate::base::memory::Space;
 use crate::base::sync::{Mutex, Rank};
 use crate::order::Rule;
@@ -76,12 +75,12 @@ impl Program {
     }
 
     /// The name of each step, and where the program issued it.
-    pub fn steps(&self) -> impl ExactSizeIterator<Item = (&str, &'static Location<'static>)> {
+    pub fn steps(&self) -> impl ExactSizeIterator<Item = (&str, Place)> {
         self.steps.iter().map(|step| (&*step.name, step.location))
     }
 
     /// The step in which the device failed, if a replay's `error` comes from one and it is known.
-    pub fn failed_step(&self, error: &ErrorKind) -> Option<(&str, &'static Location<'static>)> {
+    pub fn failed_step(&self, error: &ErrorKind) -> Option<(&str, Place)> {
         // A GPU's fault is kept by its driver, and any other by us.
         let has_failed = matches!(error, ErrorKind::Driver { .. })
             || self.arena.device().backend().fault().check().is_err();

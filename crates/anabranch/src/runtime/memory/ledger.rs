@@ -38,9 +38,9 @@ impl Ledger {
             *counts.entry((*bytes, name.clone(), origin.name, origin.location)).or_default() += 1;
         }
         let mut rows = Vec::new();
-        for ((bytes, name, operation, location), count) in counts {
+        for ((bytes, name, operation, place), count) in counts {
             let name = name.map(|name| name.to_string());
-            rows.push(LiveArrays { count, bytes, name, operation, location });
+            rows.push(LiveArrays { count, bytes, name, operation, location: place.in_rust, place });
         }
         MemoryReport::new(rows)
     }

@@ -7,17 +7,16 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::panic::Location;
 
 use super::Tape;
-use crate::base::error::{Cause, ErrorKind, Label, Outcome};
+use crate::base::error::{Cause, ErrorKind, Label, Outcome, Place};
 use crate::order::{History, Stamp, Stamps};
 use crate::runtime::{Access, Buffer};
 
 #[derive(Default)]
 pub(super) struct Outside {
     /// The name of each operation outside the capture, and where the program issued it.
-    operations: Vec<(Box<str>, &'static Location<'static>)>,
+    operations: Vec<(Box<str>, Place)>,
     /// The first of them on each lane.
     lanes: HashMap<u32, usize>,
     /// Their accesses, by the buffer's serial number, so that no buffer is kept alive.

@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::panic::Location;
 use std::sync::Arc;
 
 use super::berths::Berths;
 use super::outside::Outside;
 use crate::backend::Operation;
-use crate::base::error::{Label, Outcome, invalid};
+use crate::base::error::{Label, Outcome, invalid, Place};
 use crate::runtime::{Access, Buffer, Choice, Mode, Paging, Selection};
 
 /// The operations of a capture, in the order in which they were issued.
@@ -31,7 +30,7 @@ pub(crate) struct Tape {
 
 pub(in crate::runtime) struct Step {
     pub name: Box<str>,
-    pub location: &'static Location<'static>,
+    pub location: Place,
     pub operation: Operation,
     /// Within a graph, a paged use counts as one of all its range.
     pub uses: Vec<Use>,
