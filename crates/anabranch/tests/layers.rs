@@ -1,5 +1,6 @@
 //! The folders of `src` are layers, and each uses only those below it. These tests read the source.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -91,4 +92,44 @@ fn only_the_back_end_layer_asks_which_back_end_a_device_has() {
     }
     // This one is `Device::is_gpu` itself.
     assert_eq!(uses, ["api/device.rs: DeviceSelector::Cpu"]);
+}
+
+#[test]
+fn the_files_of_the_cuda_back_end_import_each_other_in_no_circle() {
+    let (all, folder) = (sources(), Path::new("backend/cuda"));
+    let words = |text: &str| {
+        Vec::from_iter(text.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from))
+    };
+    // The file that each name stands for: its own, or the one from which `mod.rs` exports it.
+    let (mut homes, mut imports) = (BTreeMap::new(), BTreeMap::<String, Vec<String>>::new());
+    for source in &all {
+        let Ok(path) = source.path.strip_prefix(folder) else { continue };
+        let file = path.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        if file == "mod" {
+            for export in source.code.split("pub(crate) use ").skip(1) {
+                let names = words(export.split(';').next().unwrap());
+                homes.extend(names.iter().map(|name| (name.clone(), names[0].clone())));
+            }
+            continue;
+        }
+        homes.insert(file.to_owned(), file.to_owned());
+        let depth = path.iter().count() - usize::from(path.ends_with("mod.rs"));
+        for root in ["crate::backend::cuda::".to_owned(), format!(" {}", "super::".repeat(depth))] {
+            for rest in source.code.split(&root).skip(1) {
+                let end = rest.find(if rest.starts_with('{') { '}' } else { ':' });
+                let end = end.unwrap_or(rest.len()).min(rest.find(';').unwrap_or(rest.len()));
+                imports.entry(file.into()).or_default().extend(words(&rest[..end]));
+            }
+        }
+    }
+    homes.remove("");
+    assert!(imports["queue"].contains(&"context".into()) && homes["Context"] == "context");
+    // Files that import none of the others that are left are taken away, until only circles are.
+    while let Some(leaf) = imports.iter().find_map(|(file, names)| {
+        let mut used = names.iter().filter_map(|name| homes.get(name));
+        used.all(|home| home == file || !imports.contains_key(home)).then(|| file.clone())
+    }) {
+        imports.remove(&leaf);
+    }
+    assert!(imports.is_empty(), "these are in a circle, or import one: {:?}", imports.keys());
 }

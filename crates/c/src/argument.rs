@@ -7,7 +7,9 @@ use anabranch::{View, ViewMut};
 
 use crate::array::anabranch_view;
 use crate::input::values;
-use crate::status::{ANABRANCH_ERROR_OVERLAP, ANABRANCH_ERROR_READ_ONLY, Failure, Outcome, invalid};
+use crate::status::{
+    ANABRANCH_ERROR_OVERLAP, ANABRANCH_ERROR_READ_ONLY, Failure, Outcome, invalid,
+};
 
 /// A kernel's parameters have room for no more pointers than this.
 const MOST_ARGUMENTS: usize = 4096;
@@ -64,7 +66,9 @@ pub(crate) unsafe fn checked<'a>(
                 matches!((one.kind, other.kind), (IN_PLACE, WRITES | IN_PLACE) | (WRITES, IN_PLACE))
                     && one.view.is_same(other.view)
             };
-            let others = all.clone().filter(|&(place, other)| place != at && other.kind != VALUE && !is_twin(other));
+            let others = all
+                .clone()
+                .filter(|&(place, other)| place != at && other.kind != VALUE && !is_twin(other));
             let others = others.map(|(place, other)| (other.view, Position(place)));
             // SAFETY: the caller's promise. Twins are both declared as written, and only become pointers.
             unsafe { one.view.write(Position(at), others) }.map(Checked::Write).map_err(advise)
@@ -80,7 +84,8 @@ pub(crate) unsafe fn checked<'a>(
 
 #[cold]
 fn advise(failure: Failure) -> Failure {
-    let is_about_writing = [ANABRANCH_ERROR_OVERLAP, ANABRANCH_ERROR_READ_ONLY].contains(&failure.status);
+    let is_about_writing =
+        [ANABRANCH_ERROR_OVERLAP, ANABRANCH_ERROR_READ_ONLY].contains(&failure.status);
     let advice = ". If it is only read, make its parameter a pointer to const, or in C use anabranch_reads. \
         To work in place, give the same range once more through in_place";
     Failure { reason: failure.reason + if is_about_writing { advice } else { "" }, ..failure }

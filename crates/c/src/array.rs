@@ -6,10 +6,9 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use anabranch::dlpack::ReadOnlyArray;
-use anabranch::{Array, View, ViewMut};
+use anabranch::{Array, PinnedArray, View, ViewMut};
 
 use crate::input::{required, text};
-use crate::pinned::Pinned;
 use crate::status::{
     ANABRANCH_ERROR_OVERLAP, ANABRANCH_ERROR_READ_ONLY, Failure, Outcome, anabranch_status,
     failure, free, invalid, make, run,
@@ -20,7 +19,7 @@ use crate::stream::{anabranch_stream, stream_of};
 pub enum anabranch_array {
     Device(Array<u8>),
     ReadOnly(ReadOnlyArray<u8>),
-    Pinned(Arc<Pinned>),
+    Pinned(Arc<PinnedArray<u8>>),
 }
 
 impl anabranch_array {
@@ -29,7 +28,7 @@ impl anabranch_array {
         match self {
             Self::Device(array) => array.view(),
             Self::ReadOnly(array) => array.view(),
-            Self::Pinned(pinned) => pinned.array.view(),
+            Self::Pinned(pinned) => pinned.view(),
         }
     }
 }
@@ -178,7 +177,7 @@ pub unsafe extern "C" fn anabranch_array_set_name(
         match required(array, "the array")? {
             anabranch_array::Device(array) => array.set_name(name),
             anabranch_array::ReadOnly(array) => array.set_name(name),
-            anabranch_array::Pinned(pinned) => pinned.array.set_name(name),
+            anabranch_array::Pinned(pinned) => pinned.set_name(name),
         }
         Ok(())
     })

@@ -3,9 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anabranch::{HostMut, HostRef, PinnedArray};
+use anabranch::{ErrorKind, HostMut, HostRef, PinnedArray};
 
 use crate::array::anabranch_array;
 use crate::device::{anabranch_device, device_of};
@@ -29,46 +28,12 @@ pub(crate) fn is_write(access: anabranch_access) -> Outcome<bool> {
     }
 }
 
-const WRITING: usize = usize::MAX;
-
-pub struct Pinned {
-    pub(crate) array: PinnedArray<u8>,
-    /// How many mappings there are for reading, or `WRITING`.
-    mappings: AtomicUsize,
-}
-
-/// One of a pinned array's counted mappings, which also keeps the array alive.
-struct Share(Arc<Pinned>);
-
-impl Share {
-    fn take(pinned: &Arc<Pinned>, write: bool) -> Outcome<Self> {
-        let next = |count: usize| match write {
-            true => (count == 0).then_some(WRITING),
-            false => count.checked_add(1).filter(|&count| count != WRITING),
-        };
-        match pinned.mappings.fetch_update(Ordering::Acquire, Ordering::Relaxed, next) {
-            Ok(_) => Ok(Self(pinned.clone())),
-            Err(_) => Err(failure(
-                ANABRANCH_ERROR_IN_USE,
-                "the array is mapped already, and one of the two mappings is for writing",
-            )),
-        }
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        let next = |count| Some(if count == WRITING { 0 } else { count - 1 });
-        let _ = self.0.mappings.fetch_update(Ordering::Release, Ordering::Relaxed, next);
-    }
-}
-
 /// The host's use of a pinned array.
 pub struct anabranch_mapping {
-    // The guards borrow from the share, so they come first and are dropped first.
+    // The guards borrow from the array, so they come first and are dropped first.
     _reading: Option<HostRef<'static, u8>>,
     _writing: Option<HostMut<'static, u8>>,
-    _share: Share,
+    _array: Arc<PinnedArray<u8>>,
 }
 
 /// Makes an array in pooled, page-locked host memory. Copies to and from it never block the host, and
@@ -81,7 +46,7 @@ pub extern "C" fn anabranch_alloc_pinned(
 ) -> anabranch_status {
     make("anabranch_alloc_pinned", array, || {
         let array = device_of(device)?.pinned(bytes)?;
-        Ok(anabranch_array::Pinned(Arc::new(Pinned { array, mappings: AtomicUsize::new(0) })))
+        Ok(anabranch_array::Pinned(Arc::new(array)))
     })
 }
 
@@ -99,19 +64,23 @@ pub extern "C" fn anabranch_map(
         let anabranch_array::Pinned(pinned) = required(array, "the array")? else {
             return Err(invalid("the array is not pinned"));
         };
-        let write = is_write(access)?;
-        let share = Share::take(pinned, write)?;
-        // SAFETY: the share keeps the array in place until the guard has been dropped.
-        let array = unsafe { &(*Arc::as_ptr(&share.0)).array };
-        if write {
-            // SAFETY: no other share, and so no other guard, exists while this one does.
-            let mut guard = unsafe { array.write_unchecked()? };
+        // SAFETY: the mapping keeps the array in place until the guard has been dropped.
+        let (array, _array) = (unsafe { &*Arc::as_ptr(pinned) }, pinned.clone());
+        let explain = |error: anabranch::Error| match error.kind() {
+            ErrorKind::HostBorrowed => failure(
+                ANABRANCH_ERROR_IN_USE,
+                "the array is mapped already, and one of the two mappings is for writing",
+            ),
+            _ => error.into(),
+        };
+        if is_write(access)? {
+            let mut guard = array.try_write().map_err(explain)?;
             *data = guard.as_mut_ptr().cast();
-            Ok(anabranch_mapping { _reading: None, _writing: Some(guard), _share: share })
+            Ok(anabranch_mapping { _reading: None, _writing: Some(guard), _array })
         } else {
-            let guard = array.read()?;
+            let guard = array.read().map_err(explain)?;
             *data = guard.as_ptr().cast_mut().cast();
-            Ok(anabranch_mapping { _reading: Some(guard), _writing: None, _share: share })
+            Ok(anabranch_mapping { _reading: Some(guard), _writing: None, _array })
         }
     })
 }

@@ -93,7 +93,11 @@ impl Rigs {
         let outcome = self.run(&program);
         // A device without virtual memory refuses an array that grows, and runs the other steps.
         let grows = |step: &Step| matches!(step, Step::Growable { .. });
-        let is_refusal = |error: &Error| matches!(error.kind(), ErrorKind::Unsupported { .. });
+        let is_refusal = |error: &Error| {
+            error.operation() == "alloc_growable"
+                && matches!(error.kind(), ErrorKind::Unsupported { .. })
+                && error.to_string().contains("has no virtual memory management")
+        };
         if outcome.as_ref().is_err_and(is_refusal) && program.steps.iter().any(grows) {
             program.steps.retain(|step| !grows(step));
             return self.test(&program);

@@ -120,27 +120,27 @@ impl Device {
     /// the device's automatic graphs.
     #[track_caller]
     pub fn trim(&self) -> Result<usize> {
-        Call::run("trim", |_| self.core.trim(Space::Device))
+        self.enter("trim", |_| self.core.trim(Space::Device))
     }
 
     /// Like [`trim`](Self::trim), for the pinned pool. A GPU's driver waits for all its streams.
     #[track_caller]
     pub fn trim_pinned(&self) -> Result<usize> {
-        Call::run("trim_pinned", |_| self.core.trim(Space::Pinned))
+        self.enter("trim_pinned", |_| self.core.trim(Space::Pinned))
     }
 
     /// Grows the pinned pool to `bytes` now, since pinning is slow. Of the new memory, a 64th or at
     /// least 2 MiB is set aside for arrays under 1 MiB.
     #[track_caller]
     pub fn reserve_pinned(&self, bytes: usize) -> Result<()> {
-        Call::run("reserve_pinned", |_| self.core.reserve(Space::Pinned, bytes))
+        self.enter("reserve_pinned", |_| self.core.reserve(Space::Pinned, bytes))
     }
 
     /// Blocks until all the work issued so far on this device's streams has finished.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        Call::run("Device::synchronize", |_| {
-            self.core.wait(&self.core.latest()?)?;
+        self.enter("Device::synchronize", |_| {
+            self.core.wait(&self.core.latest())?;
             self.core.backend().flush_printed()
         })
     }

@@ -214,6 +214,9 @@ fn auxiliary_streams_on_two_threads_recycle_lanes() {
 /// The schedules are random only: the flusher polls a clock, so it would spin while others starve.
 #[test]
 fn held_work_reaches_a_consumer_while_its_producer_goes_on() {
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::Relaxed;
+    static REPLAYED: AtomicU64 = AtomicU64::new(0);
     explore_with(RandomScheduler::new_from_seed(0, SCHEDULES), PAGE, |device| {
         let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
         let (mut x, mut y, mut z) = (a.array_from(&[0])?, a.array_from(&[0])?, a.alloc(1)?);
@@ -227,8 +230,11 @@ fn held_work_reaches_a_consumer_while_its_producer_goes_on() {
             }
         }
         assert_eq!([read(&b, &z)?, read(&b, &y)?], [30, 12]);
+        REPLAYED.fetch_add(device.counters().replayed, Relaxed);
         Ok(())
     });
+    // Only what was held is replayed. In some schedules the flusher sends all of it early.
+    assert!(REPLAYED.load(Relaxed) >= SCHEDULES as u64, "{REPLAYED:?}");
 }
 
 #[test]

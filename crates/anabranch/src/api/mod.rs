@@ -5,6 +5,7 @@ pub(crate) mod collective;
 pub mod current;
 pub(crate) mod device;
 pub mod dlpack;
+mod entry;
 pub(crate) mod foreign;
 pub mod formats;
 pub(crate) mod graph;

@@ -33,7 +33,7 @@ impl PartialEq for Step {
 ///
 /// It keeps no CPU kernel alive, since a body may own anything, even its device.
 pub(crate) struct Chain {
-    graph: Option<cuda::Chain>,
+    graph: Option<cuda::ChainGraph>,
     /// They keep the graph's code loaded, and are shared with the replays that a CPU queue has yet to run.
     steps: Arc<Vec<Step>>,
 }
@@ -116,7 +116,8 @@ impl Backend {
     /// Makes a chain of `steps`, each of which has a pattern. Nothing runs. It may wait for all streams if
     /// other code has used up the room that the device made.
     pub fn chain(&self, steps: &[Step]) -> Outcome<Chain> {
-        let graph = self.device.cuda().ok().map(|gpu| cuda::Chain::new(gpu, steps)).transpose()?;
+        let graph =
+            self.device.cuda().ok().map(|gpu| cuda::ChainGraph::new(gpu, steps)).transpose()?;
         Ok(Chain { steps: Arc::new(steps.iter().map(Step::for_chain).collect()), graph })
     }
 

@@ -218,7 +218,7 @@ pub(crate) struct DeclaredBlocks {
 
 /// A way to solve one [`Problem`].
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Plan(pub(super) Either<PlanRequest, Shared<cuda::Plan>>);
+pub(crate) struct Plan(pub(super) Either<PlanRequest, Shared<cuda::GpuPlan>>);
 
 impl Plan {
     pub fn request(&self) -> &PlanRequest {

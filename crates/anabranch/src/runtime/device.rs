@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use super::lanes::{Counters, Flusher, Kind, Lane, Lanes};
 use super::memory::{Bounds, Ledger, MemoryStats, Pool};
 use super::notifier::{Action, Notifier, WakerSlot};
+use super::owners::Owners;
 use super::recording::Captures;
 use super::timed_event::SpareTimers;
 use super::timing::Timers;
@@ -19,6 +20,7 @@ use crate::base::cpu_pool::CpuPool;
 use crate::base::error::{ErrorKind, Outcome, system, unsupported};
 use crate::base::memory::Space;
 use crate::base::memory_report::MemoryReport;
+use crate::base::reentry::InsideOperation;
 use crate::base::sync::{Mutex, Rank};
 use crate::order::{Stamp, Stamps};
 use crate::trace::{self, Session, Source};
@@ -31,8 +33,7 @@ pub(crate) struct DeviceCore {
     /// Dropped by hand, because a forked child must leak it.
     parts: ManuallyDrop<Parts>,
     pub(super) captures: Captures,
-    /// Each owner of foreign memory that is waiting to be dropped has a clone of this.
-    pub(super) owners: Arc<()>,
+    pub owners: Owners,
 }
 
 struct Parts {
@@ -65,6 +66,7 @@ impl DeviceCore {
     /// Opens the device that `config` names.
     pub fn open(mut config: Config) -> Outcome<Arc<Self>> {
         static OPENED: AtomicUsize = AtomicUsize::new(1);
+        InsideOperation::refuse()?;
         config.validate()?;
         let asked = Observation::from_env()?;
         config.track_arrays |= asked.track_arrays;
@@ -90,7 +92,7 @@ impl DeviceCore {
             retired: Mutex::new(Rank::Leaf, VecDeque::new()),
         };
         let parts = ManuallyDrop::new(parts);
-        let (captures, owners) = (Captures::new(), Arc::default());
+        let (captures, owners) = (Captures::new(), Owners::default());
         let device = Arc::new(Self { number, config, parts, captures, owners });
         if let Some(session) = trace::process_session(&asked)? {
             device.report_to(session)?;
@@ -119,7 +121,6 @@ impl DeviceCore {
 
     /// The state that the layer above keeps for this device, which is made on first use.
     pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Outcome<&T> {
-        self.check_caller()?;
         let attached = self.parts.attachment.get_or_init(|| Box::new(T::default()));
         attached.downcast_ref().ok_or_else(|| system("attach state", "the device has another kind"))
     }
@@ -156,13 +157,13 @@ impl DeviceCore {
     }
 
     /// The last operation so far of each of the device's streams.
-    pub fn latest(&self) -> Outcome<Stamps> {
-        self.check_caller().map(|()| self.lanes().latest())
+    pub fn latest(&self) -> Stamps {
+        self.lanes().latest()
     }
 
     /// Like [`latest`](Self::latest), and a wait for these will not wait for later work too.
     pub fn latest_with_events(&self) -> Outcome<Stamps> {
-        let latest = self.latest()?;
+        let latest = self.latest();
         latest.iter().try_for_each(|&stamp| self.lanes().event_after(stamp).map(drop))?;
         Ok(latest)
     }
@@ -195,14 +196,6 @@ impl DeviceCore {
         }
     }
 
-    /// Whether the owner of a dropped foreign buffer has yet to be dropped.
-    pub fn has_pending_owners(&self) -> bool {
-        let found = Arc::strong_count(&self.owners) > 1;
-        // What the owners' destructors did comes before what the caller does next.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        found
-    }
-
     pub fn counters(&self) -> Counters {
         let allocations = |space| self.memory(space).driver_allocations;
         let driver_allocations = allocations(Space::Device) + allocations(Space::Pinned);
@@ -227,7 +220,6 @@ impl DeviceCore {
 
     /// Gives a pool's idle cached memory back to the driver, and returns its size.
     pub fn trim(&self, space: Space) -> Outcome<usize> {
-        self.check_caller()?;
         if space == Space::Device {
             self.lanes().drop_graphs();
         }
@@ -241,7 +233,6 @@ impl DeviceCore {
 
     /// Reports the device's operations and memory to `session` from now on.
     pub fn report_to(&self, session: &Arc<Session>) -> Outcome {
-        self.check_caller()?;
         let info = self.backend().info();
         let source = Source { number: self.number, id: info.id, name: info.name.clone() };
         self.lanes().timers.attach(session, self.backend(), source)?;
@@ -291,7 +282,6 @@ impl DeviceCore {
 
     /// The lane with this number, which is made on first use.
     pub(super) fn numbered_lane(&self, number: usize) -> Outcome<Arc<Lane>> {
-        self.check_caller()?;
         if let Some(lane) = self.parts.numbered.lock().get(&number) {
             return Ok(lane.clone());
         }

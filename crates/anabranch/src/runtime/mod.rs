@@ -14,6 +14,8 @@ mod graph;
 mod lanes;
 mod memory;
 mod notifier;
+mod open;
+mod owners;
 mod planning;
 mod recording;
 mod stream;
@@ -23,7 +25,7 @@ mod timing;
 mod unset;
 
 pub(crate) use buffer::{
-    Access, Buffer, Choice, HostGuard, Mode, Paging, Selection, check_disjoint,
+    Access, Buffer, Choice, HostGuard, HostUse, Mode, Paging, Selection, check_disjoint,
 };
 pub(crate) use checking::Suspect;
 pub(crate) use device::{DeviceCore, Role};
@@ -33,7 +35,8 @@ pub use lanes::Counters;
 pub use memory::MemoryStats;
 pub(crate) use memory::{ALIGNMENT, User};
 pub(crate) use notifier::{Spin, WakerSlot};
+pub(crate) use open::{OpenOperation, Submission};
 pub(crate) use recording::{Recording, record};
 pub(crate) use stream::StreamCore;
-pub(crate) use submit::{Payload, Submission};
+pub(crate) use submit::Payload;
 pub(crate) use timed_event::TimedEventCore;

@@ -126,7 +126,6 @@ impl StreamCore {
 
     /// Like [`end`](Self::end), and what waits for the result does not wait for later work too.
     pub fn record_event(&self, call: Call) -> Outcome<Stamp> {
-        self.device.check_usable()?;
         let stamp = self.end(call)?;
         self.device.lanes().event_after(stamp).map(|_| stamp)
     }

@@ -1,16 +1,13 @@
-//! The one path of every operation: check, stamp, wait, and enqueue or hold back.
-
-use std::cell::RefCell;
-use std::sync::Arc;
+//! The path of an operation: stamp, wait, and enqueue or hold back.
 
 use smallvec::SmallVec;
 
 use super::buffer::stamp_accesses;
-use super::lanes::{Answer, Offer, SubmitGuard};
+use super::lanes::{Answer, Offer};
 use super::timing::Observed;
-use super::{Access, Buffer, StreamCore, unset};
-use crate::backend::{Builtin, Kept, Operation, Queue, Unmarked};
-use crate::base::error::{Call, Cause, ErrorKind, Label, Outcome};
+use super::{Access, StreamCore, Submission, unset};
+use crate::backend::{Builtin, Kept, Operation, Unmarked};
+use crate::base::error::{Call, Cause, Label, Outcome};
 use crate::base::memory::Space;
 use crate::order::Stamp;
 
@@ -23,26 +20,6 @@ pub(crate) enum Payload<'a> {
     Code(&'a dyn Fn(&Submission) -> Outcome),
 }
 
-impl Payload<'_> {
-    /// See [`Operation::may_block`]. Nothing is known of what code enqueues.
-    #[inline]
-    fn may_block(self) -> bool {
-        match self {
-            Self::Operation(operation) => operation.may_block(),
-            Self::Code(_) => true,
-        }
-    }
-
-    /// Whether it is a copy to pinned memory, for which the host is about to wait.
-    #[inline]
-    fn is_download(self, accesses: &[Access]) -> bool {
-        matches!(
-            self,
-            Self::Operation(Operation::Copy { .. } | Operation::Builtin(Builtin::CopyBlocks(_)))
-        ) && accesses.last().is_some_and(|to| to.buffer.space() == Space::Pinned)
-    }
-}
-
 impl<'a> From<&'a Operation> for Payload<'a> {
     #[inline]
     fn from(operation: &'a Operation) -> Self {
@@ -50,18 +27,9 @@ impl<'a> From<&'a Operation> for Payload<'a> {
     }
 }
 
-/// An operation that is being submitted: what it must follow has been enqueued.
-pub(crate) struct Submission<'a> {
-    pub(super) stream: &'a StreamCore,
-    pub(super) queue: &'a Queue,
-    pub(super) addresses: &'a [usize],
-    /// `None` in a capture.
-    pub(super) stamp: Option<Stamp>,
-    pub(super) add_write: &'a dyn Fn(&Arc<Buffer>) -> Outcome<usize>,
-}
-
 impl StreamCore {
-    /// Issues an operation, or records it if this stream is capturing.
+    /// Issues an operation, or records it if this stream is capturing. The public call has been
+    /// checked at its entry.
     ///
     /// The payload gets the address at which each access starts. It may rely on the queue contract
     /// for those ranges: each is valid and ordered against all other work, and stays so until the
@@ -78,7 +46,14 @@ impl StreamCore {
         accesses: &[Access],
     ) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { self.submit_within(None, label.into(), payload.into(), accesses) }
+        unsafe {
+            match payload.into() {
+                Payload::Operation(operation) => {
+                    self.submit_operation(label.into(), operation, accesses)
+                }
+                Payload::Code(code) => self.submit_code(label.into(), code, accesses),
+            }
+        }
     }
 
     /// Submits an operation that only orders work, and so touches no memory. A capture does not
@@ -96,58 +71,36 @@ impl StreamCore {
         unsafe { self.submit(call, &operation, accesses) }
     }
 
-    /// [`submit`](Self::submit), perhaps from the code of an `outer` operation on another device,
-    /// whose lanes come earlier in the lock order. The outer operation must wait for this one.
-    ///
     /// # Safety
-    /// As for `submit`.
-    pub unsafe fn submit_within(
+    /// As for [`submit`](Self::submit).
+    unsafe fn submit_operation(
         &self,
-        outer: Option<&Submission>,
         label: Label,
-        payload: Payload,
+        operation: &Operation,
         accesses: &[Access],
     ) -> Outcome {
-        let (device, lane) = (&*self.device, &*self.lane);
-        let lanes = device.lanes();
-        lanes.check_caller()?;
-        for access in accesses {
-            device.check_owns("array", access.buffer.device())?;
-        }
-        if device.captures.any() && self.try_to_record(label, payload, accesses)? {
+        let (lanes, lane) = (self.device.lanes(), &*self.lane);
+        if self.is_recorded(label, operation.into(), accesses)? {
             return Ok(());
         }
-        lanes.check_fault()?;
-
-        // A buffer may get its memory only now, which can block, so no lock is held yet.
-        let (mut addresses, mut touches_host) = (SmallVec::<[usize; 16]>::new(), false);
-        for access in accesses {
-            addresses.push(access.address(self.user())?);
-            touches_host |= access.buffer.space() == Space::Pinned;
-        }
+        let mut addresses = SmallVec::new();
+        let touches_host = self.find_addresses(accesses, &mut addresses)?;
         let follows_unset = lanes.backend.capabilities().follows_unset;
         let unmarked = if follows_unset { unset::unmarked(accesses) } else { Vec::new() };
-        // Declared before the guard, so that no block is freed with a stamp that is not yet enqueued.
-        let scratch = RefCell::new(Vec::new());
         let mut observed = lanes.timers.is_on().then(Box::<Observed>::default);
 
-        // An outer operation holds its lane's lock, so it alone may block for the two of them.
-        if outer.is_none() {
-            lane.queue.throttle();
-        }
+        lane.queue.throttle();
         let mut guard = lanes.lock(lane)?;
         let stamp = guard.stamp();
         stamp_accesses(accesses, &mut guard, observed.as_deref_mut())?;
-        let follows = match payload {
-            Payload::Operation(&Operation::After(earlier)) => Some(earlier),
-            _ => None,
-        };
-        follows.into_iter().for_each(|earlier| guard.follow(earlier));
+        if let Operation::After(earlier) = *operation {
+            guard.follow(earlier);
+        }
 
         // From here on the operation counts even if it fails, since others may be waiting for it.
         let mut waited_for = |producer| observed.iter_mut().for_each(|one| one.add_wait(producer));
         let waited = guard.enqueue_waits(&mut waited_for);
-        let run = match self.offer(payload, accesses, &addresses, &unmarked, observed.is_some()) {
+        let run = match self.offer(operation, accesses, &addresses, &unmarked, observed.is_some()) {
             // SAFETY: the caller's promise, and the operation is now ordered against all others.
             Some(offer) if waited.is_ok() && !touches_host => match unsafe { guard.offer(offer) } {
                 Answer::Held => return Ok(()),
@@ -160,53 +113,81 @@ impl StreamCore {
         };
         // Sending the lane's held operations may have failed the device.
         let enqueued = waited.and_then(|()| lanes.check_fault()).and_then(|()| {
-            if payload.may_block() {
+            if operation.may_block() {
                 guard.record_event_before()?;
             }
             if follows_unset {
-                unset::enqueue_marks(&lane.queue, unmarked, payload, accesses, &addresses)?;
+                unset::enqueue_marks(
+                    &lane.queue,
+                    unmarked,
+                    operation.can_be_captured(),
+                    accesses,
+                    &addresses,
+                )?;
             }
-            let timed = observed.and_then(|one| {
-                lanes.timers.begin(lane, label, stamp, follows.is_some(), run, *one)
-            });
-            let enqueued = match payload {
-                // SAFETY: as above.
-                Payload::Operation(operation) => unsafe {
-                    self.enqueue(stamp, operation, &addresses)
-                },
-                Payload::Code(code) => self.run_code(code, &mut guard, &addresses, &scratch),
-            };
+            let only_orders = matches!(operation, Operation::After(_));
+            let timed = observed
+                .and_then(|one| lanes.timers.begin(lane, label, stamp, only_orders, run, *one));
+            // SAFETY: as above.
+            let enqueued = unsafe { self.enqueue(stamp, operation, &addresses) };
             timed.into_iter().for_each(|timed| lanes.timers.end(&lane.queue, timed));
             enqueued.inspect_err(|_| guard.abandon_run())
         });
-        if touches_host && payload.is_download(accesses) {
+        if touches_host && is_download(operation, accesses) {
             guard.expect_host_to_wait();
         }
         let finished = guard.finish(touches_host);
-        enqueued.and(finished)?;
-
-        if device.config().debug_sync && outer.is_none() && !lanes.backend.has_lowered_flag() {
-            lanes.wait(&[stamp])?;
-        }
-        Ok(())
+        enqueued.and(finished).and_then(|()| self.wait_if_debugging(stamp))
     }
 
-    /// The payload as the lane's batch takes it, unless it cannot be part of a run.
+    /// Checks that the arrays are this device's. If the stream is capturing, it records the payload and returns true.
+    #[inline(always)]
+    pub(super) fn is_recorded(
+        &self,
+        label: Label,
+        payload: Payload,
+        accesses: &[Access],
+    ) -> Outcome<bool> {
+        for access in accesses {
+            self.device.check_owns("array", access.buffer.device())?;
+        }
+        Ok(self.device.captures.any() && self.try_to_record(label, payload, accesses)?)
+    }
+
+    /// Adds where each access starts, and says whether any is in pinned memory. A buffer may get its memory only
+    /// now, which can block, so the caller holds no lock.
+    #[inline(always)]
+    pub(super) fn find_addresses(
+        &self,
+        accesses: &[Access],
+        addresses: &mut SmallVec<[usize; 16]>,
+    ) -> Outcome<bool> {
+        let mut touches_host = false;
+        for access in accesses {
+            addresses.push(access.address(self.user())?);
+            touches_host |= access.buffer.space() == Space::Pinned;
+        }
+        Ok(touches_host)
+    }
+
+    #[inline(always)]
+    pub(super) fn wait_if_debugging(&self, stamp: Stamp) -> Outcome {
+        let waits = self.device.config().debug_sync && !self.device.backend().has_lowered_flag();
+        if waits { self.device.wait(&[stamp]) } else { Ok(()) }
+    }
+
+    /// The operation as the lane's batch takes it, unless it cannot be part of a run.
     #[inline(always)]
     fn offer<'a>(
         &'a self,
-        payload: Payload<'a>,
+        operation: &'a Operation,
         accesses: &[Access],
         addresses: &'a [usize],
         unmarked: &'a [Unmarked],
         is_timed: bool,
     ) -> Option<Offer<'a>> {
-        let (device, true, Payload::Operation(operation)) =
-            (&*self.device, self.lane.batches(), payload)
-        else {
-            return None;
-        };
-        if accesses.iter().any(|access| access.buffer.is_reachable()) {
+        let device = &*self.device;
+        if !self.lane.batches() || accesses.iter().any(|access| access.buffer.is_reachable()) {
             return None;
         }
         let sizes = accesses.iter().map(Access::bytes);
@@ -226,7 +207,12 @@ impl StreamCore {
     /// # Safety
     /// The queue contract, as a part of the operation `stamp`.
     #[inline(always)]
-    unsafe fn enqueue(&self, stamp: Stamp, operation: &Operation, at: &[usize]) -> Outcome {
+    pub(super) unsafe fn enqueue(
+        &self,
+        stamp: Stamp,
+        operation: &Operation,
+        at: &[usize],
+    ) -> Outcome {
         // SAFETY: the caller's promise, and what the back end returns is kept for long enough.
         let kept = unsafe {
             self.lane
@@ -256,63 +242,11 @@ impl StreamCore {
         // SAFETY: the caller's promise.
         if goes_on { unsafe { self.lane.queue.enqueue(operation, at) } } else { Err(cause) }
     }
-
-    /// Runs the code of an operation, and puts the buffers that it adds to that into `scratch`.
-    #[inline(never)]
-    fn run_code(
-        &self,
-        code: &dyn Fn(&Submission) -> Outcome,
-        guard: &mut SubmitGuard,
-        addresses: &[usize],
-        scratch: &RefCell<Vec<Arc<Buffer>>>,
-    ) -> Outcome {
-        let (stamp, guard) = (Some(guard.stamp()), RefCell::new(guard));
-        let add_write = &|buffer: &Arc<Buffer>| {
-            let guard = &mut **guard.borrow_mut();
-            scratch.borrow_mut().push(buffer.clone());
-            stamp_accesses(&[buffer.write()], guard, None)?;
-            guard.enqueue_waits(&mut |_| ()).and_then(|()| buffer.address(self.user()))
-        };
-        code(&Submission { stream: self, queue: &self.lane.queue, addresses, stamp, add_write })
-    }
 }
 
-impl Submission<'_> {
-    pub fn stream(&self) -> &StreamCore {
-        self.stream
-    }
-
-    /// The queue to enqueue on, which in a capture is not the stream's own.
-    pub fn queue(&self) -> &Queue {
-        self.queue
-    }
-
-    /// Notes that other code is given the queue's handle, and may keep it.
-    pub fn lend_queue(&self) -> &Queue {
-        if self.stamp.is_some() {
-            self.stream.lane.set_lent(true);
-        }
-        self.queue
-    }
-
-    /// The address at which each of the operation's accesses starts.
-    pub fn addresses(&self) -> &[usize] {
-        self.addresses
-    }
-
-    /// Adds a write of `buffer` to the operation, and returns its address. No other operation that is
-    /// being submitted may use the buffer.
-    pub fn add_scratch(&self, buffer: &Arc<Buffer>) -> Outcome<usize> {
-        (self.add_write)(buffer)
-    }
-
-    /// Enqueues `operation` as a part of this one. That cannot be captured.
-    ///
-    /// # Safety
-    /// The queue contract.
-    pub unsafe fn enqueue(&self, operation: &Operation, at: &[usize]) -> Outcome {
-        let stamp = self.stamp.ok_or(ErrorKind::IllegalInCapture)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.stream.enqueue(stamp, operation, at) }
-    }
+/// Whether it is a copy to pinned memory, for which the host is about to wait.
+#[inline]
+fn is_download(operation: &Operation, accesses: &[Access]) -> bool {
+    matches!(operation, Operation::Copy { .. } | Operation::Builtin(Builtin::CopyBlocks(_)))
+        && accesses.last().is_some_and(|to| to.buffer.space() == Space::Pinned)
 }

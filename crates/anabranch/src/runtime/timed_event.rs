@@ -45,8 +45,6 @@ pub(crate) struct TimedEventCore {
 impl StreamCore {
     /// Records a timer after all the work so far on this stream.
     pub fn record_timed_event(&self, call: Call) -> Outcome<TimedEventCore> {
-        self.device.check_usable()?;
-        self.refuse_in_capture()?;
         let timer = self.device.spare_timers().take(&self.lane.queue)?;
         self.submit_ordering(call, Operation::RecordTime(timer.clone()), &[])?;
         let stamp = self.lane.latest();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Access, Payload};
+use super::Access;
 use crate::backend::{Extent, Queue, Unmarked};
 use crate::base::error::Outcome;
 
@@ -31,22 +31,22 @@ pub(super) fn unmarked(accesses: &[Access]) -> Vec<Unmarked> {
     used.filter_map(|access| access.buffer.unmarked()).collect()
 }
 
-/// Enqueues the changes to the marks that come before a payload, whose accesses start at `addresses`.
+/// Enqueues the changes to the marks that come before an operation, whose accesses start at `addresses`.
+/// `is_our_work` says that the device will run it, and so see what it writes.
 #[inline(never)]
 pub(super) fn enqueue_marks(
     queue: &Queue,
     new: Vec<Unmarked>,
-    payload: Payload,
+    is_our_work: bool,
     accesses: &[Access],
     addresses: &[usize],
 ) -> Outcome {
     let mut set = Vec::<Range<usize>>::new();
-    let is_work = matches!(payload, Payload::Operation(operation) if operation.can_be_captured());
     // Foreign code, a loan and the start of a wrapped array stand for writes that the device does not see.
     for (access, &address) in accesses.iter().zip(addresses) {
-        if !is_work && access.is_write() && access.buffer.is_reachable() {
+        if !is_our_work && access.is_write() && access.buffer.is_reachable() {
             set.extend(access.extent().ranges(address));
         }
     }
-    queue.enqueue_marks(new, set, is_work)
+    queue.enqueue_marks(new, set, is_our_work)
 }

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use crate::base::error::Place;
 use crate::base::config::DeviceSelector;
+use crate::base::error::Place;
 use crate::base::memory::Space;
 use crate::order::{Rule, Stamp};
 

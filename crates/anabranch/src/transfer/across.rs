@@ -6,17 +6,14 @@
 //! What opens a gate is always enqueued before the wait for it. Driver calls on this thread can block
 //! until the GPU is idle, so a GPU must never wait for something that the thread has yet to do.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
-use super::State;
-use crate::backend::{Backend, Operation, RemoteEvent};
+use super::{State, copy_operation};
+use crate::backend::{Backend, Operation, Queue, RemoteEvent};
 use crate::base::error::{Call, Outcome};
 use crate::base::memory::Space;
 use crate::order::Stamp;
-use crate::runtime::{
-    Access, Buffer, DeviceCore, GateCore, Payload, Role, StreamCore, Submission, User,
-};
+use crate::runtime::{Access, Buffer, DeviceCore, GateCore, OpenOperation, Role, StreamCore, User};
 
 /// Makes later work on `stream` wait for the operation `stamp` of `source`, which may be its own device.
 pub(crate) fn wait_for(
@@ -134,8 +131,8 @@ pub(super) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
     }
 }
 
-/// The copier does the work. On the lender, the copy is an operation that does nothing but last from
-/// before that work until after it.
+/// Makes the copy as one operation on each device. One of them moves the bytes, and the other does nothing but last
+/// from before that work until after it.
 ///
 /// If the copier cannot reach the lender's array, that is `hidden`, and what is lent is a write of a
 /// buffer that stands in for it. The lender's operation then also copies between those two, so that
@@ -151,102 +148,77 @@ unsafe fn lend_and_copy(
     gate: Option<&GateCore>,
     hidden: Option<&Access>,
 ) -> Outcome {
-    let operation = match copier.access.is_write() {
-        true => super::copy_operation(&lender.access, &copier.access),
-        false => super::copy_operation(&copier.access, &lender.access),
-    };
-    let lend = |lending: &Submission| {
-        let stage = |is_write| {
-            let Some(hidden) = hidden.filter(|hidden| hidden.is_write() == is_write) else {
-                return Ok(());
-            };
-            let (lent, own) = (lending.addresses()[0], lending.addresses()[1]);
-            let ends = if is_write { [lent, own] } else { [own, lent] };
-            // SAFETY: both ranges are accesses of the lender's operation.
-            unsafe { lending.enqueue(&super::copy_operation(&lender.access, hidden), &ends) }
-        };
-        let wait_for_lender = stage(false).and_then(|()| wait_for_end(lending))?;
-        // Set once the copy has been enqueued.
-        let wait_for_copier = Cell::new(None);
-        let copy = |copying: &Submission| {
-            let (theirs, ours) = (lending.addresses()[0], copying.addresses()[0]);
-            let (theirs, ours) = ((lender.backend(), theirs), (copier.backend(), ours));
-            let [from, to] = if copier.access.is_write() { [theirs, ours] } else { [ours, theirs] };
-            // SAFETY: each range is the access of an operation that starts before the copy, and that
-            // ends after it or else never gives the memory back.
-            unsafe {
-                copying.enqueue(&wait_for_lender, &[])?;
-                match Method::between(&lender, &copier) {
-                    Method::Copier if copier.backend().capabilities().runs_on_host => {
-                        copying.queue().copy_on_host(from, to, &operation)?
-                    }
-                    Method::Copier => copying.enqueue(&operation, &[from.1, to.1])?,
-                    Method::Peers => {
-                        copying.queue().copy_between(from, to, copier.access.range.len())?
-                    }
-                    Method::Lender => {
-                        return enqueue_within(
-                            copying,
-                            &copier.access,
-                            lending,
-                            &operation,
-                            &[from.1, to.1],
-                        );
-                    }
-                }
-                wait_for_copier.set(Some(match gate {
-                    Some(gate) => copying
-                        .enqueue(&gate.open_operation(lender.stream.device()), &[])
-                        .map(|()| gate.wait_operation()),
-                    None => wait_for_end(copying),
-                }));
-            }
-            Ok(())
-        };
-        let own = std::slice::from_ref(&copier.access);
-        // SAFETY: as above.
-        let copied = unsafe {
-            copier.stream.submit_within(Some(lending), call.into(), Payload::Code(&copy), own)
-        };
-        let Some(wait) = wait_for_copier.take() else { return copied };
-        // SAFETY: the gate's memory, if there is any, is the lender's last access.
-        let waited = wait.and_then(|wait| unsafe { lending.enqueue(&wait, &[]) });
-        if let Err(cause) = &waited
-            && copier.stream.end(call).and_then(|end| copier.stream.device().wait(&[end])).is_err()
-        {
-            // Not even the host can tell when the copy ends, so the lender's memory is never reused.
-            std::mem::forget(lender.access.buffer.clone());
-            return Err(lender.stream.device().backend().fault().set(cause.clone()));
-        }
-        waited.and(copied).and_then(|()| stage(true))
-    };
     let flag = gate.and_then(GateCore::access);
-    let accesses: Vec<_> =
-        [&lender.access].into_iter().chain(hidden).cloned().chain(flag).collect();
-    // SAFETY: as above.
-    unsafe { lender.stream.submit(call, Payload::Code(&lend), &accesses) }
+    let accesses = Vec::from_iter([&lender.access].into_iter().chain(hidden).cloned().chain(flag));
+    let own = std::slice::from_ref(&copier.access);
+    lender.stream.declare_outside_captures(call.into(), &accesses)?;
+    copier.stream.declare_outside_captures(call.into(), own)?;
+
+    let lending = lender.stream.open(call.into(), &accesses, None)?;
+    let lent = lending.address(0);
+    // SAFETY: each range is the access of an operation that starts before the work on it, and that ends after
+    // that work or else never gives the memory back. The gate's memory, if any, is the lender's last access.
+    unsafe {
+        if let Some(hidden) = hidden.filter(|hidden| !hidden.is_write()) {
+            lending
+                .enqueue(&copy_operation(hidden, &lender.access), &[lending.address(1), lent])?;
+        }
+        let wait_for_lender = wait_for_end(&lending)?;
+        let copying = copier.stream.open(call.into(), own, Some(&lending))?;
+        copying.enqueue(&wait_for_lender, &[])?;
+
+        let mut ends = [(&lender, lent), (&copier, copying.address(0))];
+        ends.sort_by_key(|(end, _)| end.access.is_write());
+        let operation = copy_operation(&ends[0].0.access, &ends[1].0.access);
+        let [from, to] = ends.map(|(end, address)| (end.backend(), address));
+        let (method, queue) = (Method::between(&lender, &copier), copying.queue());
+        match method {
+            Method::Copier if copier.backend().capabilities().runs_on_host => {
+                queue.copy_on_host(from, to, &operation)?
+            }
+            Method::Copier => copying.enqueue(&operation, &[from.1, to.1])?,
+            Method::Peers => queue.copy_between(from, to, copier.access.range.len())?,
+            Method::Lender => {
+                lending.enqueue(&wait_for_end(&copying)?, &[])?;
+                lending.enqueue(&operation, &[from.1, to.1])?;
+            }
+        }
+        if method == Method::Lender {
+            outlast(&copying, &copier.access, wait_for_end(&lending), lending.queue())?;
+            copying.close()?;
+        } else {
+            let wait = match gate {
+                Some(gate) => copying
+                    .enqueue(&gate.open_operation(lender.stream.device()), &[])
+                    .map(|()| gate.wait_operation()),
+                None => wait_for_end(&copying),
+            };
+            let closed = copying.close();
+            outlast(&lending, &lender.access, wait, queue).and(closed)?;
+        }
+        if let Some(hidden) = hidden.filter(|hidden| hidden.is_write()) {
+            lending
+                .enqueue(&copy_operation(&lender.access, hidden), &[lent, lending.address(1)])?;
+        }
+    }
+    lending.close_and_wait_if_debugging()
 }
 
-/// Enqueues `operation` as part of `worker`, and makes `idler`, which has `lent` it a range, last from
-/// before that work until after it.
+/// Makes `idler` end only after the work on its range `lent`, which is on the queue `worker`. If the `wait` for that
+/// cannot be made or enqueued, the host waits.
 ///
 /// # Safety
-/// The queue contract, for ranges that are the accesses of the two submissions.
-unsafe fn enqueue_within(
-    idler: &Submission,
+/// The queue contract, for the wait.
+unsafe fn outlast(
+    idler: &OpenOperation,
     lent: &Access,
-    worker: &Submission,
-    operation: &Operation,
-    at: &[usize],
+    wait: Outcome<Operation>,
+    worker: &Queue,
 ) -> Outcome {
     // SAFETY: the caller's promise.
-    let waited = unsafe {
-        worker.enqueue(&wait_for_end(idler)?, &[])?;
-        worker.enqueue(operation, at)?;
-        wait_for_end(worker).and_then(|wait| idler.enqueue(&wait, &[]))
-    };
+    let waited = wait.and_then(|wait| unsafe { idler.enqueue(&wait, &[]) });
     if let Err(cause) = &waited
-        && worker.queue().synchronize().is_err()
+        && worker.synchronize().is_err()
     {
         // Not even the host can tell when the work ends, so the memory is never reused.
         std::mem::forget(lent.buffer.clone());
@@ -255,10 +227,9 @@ unsafe fn enqueue_within(
     waited
 }
 
-/// The operation by which another device waits for all that `submission` has enqueued so far.
-fn wait_for_end(submission: &Submission) -> Outcome<Operation> {
-    let (queue, backend) = (submission.queue(), submission.stream().device().backend());
-    let event = queue.event()?;
-    queue.record(&event)?;
-    Ok(Operation::WaitForEvent(RemoteEvent::new(backend, Arc::new(event))))
+/// The operation by which another device waits for all that `open` has enqueued so far.
+fn wait_for_end(open: &OpenOperation) -> Outcome<Operation> {
+    let event = open.queue().event()?;
+    open.queue().record(&event)?;
+    Ok(Operation::WaitForEvent(RemoteEvent::new(open.stream().device().backend(), Arc::new(event))))
 }

@@ -38,7 +38,7 @@ pub(super) fn download(call: Call, stream: &StreamCore, from: Access, bytes: &mu
 /// Device memory that needs no wait, if taking it leaves at least as much to other calls.
 fn scratch(call: Call, stream: &StreamCore, bytes: usize) -> Outcome<Option<Arc<Buffer>>> {
     let device = stream.device();
-    device.check_usable().and_then(|()| device.backend().check_may_wait())?;
+    device.backend().check_may_wait()?;
     let fits = bytes <= device.memory(Space::Device).headroom() / 2;
     Ok(fits
         .then(|| Buffer::new(call, device, Space::Device, bytes, User::HostAtOnce).ok())

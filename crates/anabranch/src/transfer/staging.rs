@@ -13,7 +13,7 @@ use super::{State, copy, shared, uncached};
 use crate::backend::Operation;
 use crate::base::error::{Call, Outcome, check_len};
 use crate::base::memory::{Space, slice, slice_mut};
-use crate::runtime::{Access, Buffer, DeviceCore, Mode, StreamCore, User};
+use crate::runtime::{Access, Buffer, DeviceCore, HostUse, Mode, StreamCore, User};
 
 /// Small enough to stay in a core's cache between the host's copy and the device's.
 pub(super) const SLOT: usize = 1 << 20;
@@ -61,11 +61,11 @@ pub(crate) fn upload(call: Call, stream: &StreamCore, bytes: &[u8], to: Access) 
 /// Uploads by one operation for each piece. `to` is a write.
 pub(super) fn upload_pieces(call: Call, stream: &StreamCore, bytes: &[u8], to: Access) -> Outcome {
     let device = stream.device();
-    let plan = Plan::new(device, bytes.len())?;
-    plan.run(call, device, bytes.chunks(plan.slot), |slots, pieces| {
+    let division = Division::new(device, bytes.len())?;
+    division.run(call, device, bytes.chunks(division.slot), |slots, pieces| {
         for (count, (offset, piece)) in pieces.enumerate() {
             let slot = &mut slots[count % 2];
-            slot.fill(piece, plan.host_copy)?;
+            slot.fill(piece, division.host_copy)?;
             slot.send(call, stream, to.part(offset, piece.len()))?;
         }
         Ok(())
@@ -78,7 +78,6 @@ pub(super) fn upload_pieces(call: Call, stream: &StreamCore, bytes: &[u8], to: A
 pub(crate) fn download(call: Call, stream: &StreamCore, from: Access, bytes: &mut [u8]) -> Outcome {
     let device = stream.device();
     check_len("the destination", from.range.len(), bytes.len())?;
-    stream.refuse_in_capture()?;
     device.check_owns("array", from.buffer.device())?;
     if bytes.len() <= one_piece(device) {
         let slot = &mut Slot::in_turn(call, device, bytes.len())?.memory;
@@ -101,15 +100,15 @@ pub(super) fn download_pieces(
     bytes: &mut [u8],
 ) -> Outcome {
     let device = stream.device();
-    let plan = Plan::new(device, bytes.len())?;
-    plan.run(call, device, bytes.chunks_mut(plan.slot), |[next, previous], pieces| {
+    let division = Division::new(device, bytes.len())?;
+    division.run(call, device, bytes.chunks_mut(division.slot), |[next, previous], pieces| {
         let mut waiting: Option<&mut [u8]> = None;
         for piece in pieces.map(Some).chain([None]) {
             if let Some((offset, piece)) = &piece {
                 next.receive(call, stream, from.part(*offset, piece.len()))?;
             }
             if let Some(piece) = waiting {
-                previous.drain(piece, plan.host_copy)?;
+                previous.drain(piece, division.host_copy)?;
             }
             waiting = piece.map(|(_, piece)| piece);
             std::mem::swap(next, previous);
@@ -140,14 +139,14 @@ impl Slot {
     }
 
     fn fill(&mut self, piece: &[u8], host_copy: HostCopy) -> Outcome {
-        let guard = self.0.host_guard(true)?;
+        let guard = self.0.host_guard(HostUse::Write)?;
         // SAFETY: the guard gives this thread the whole buffer.
         host_copy(&mut unsafe { slice_mut(guard.address(), self.0.bytes()) }[..piece.len()], piece);
         Ok(())
     }
 
     fn drain(&self, piece: &mut [u8], host_copy: HostCopy) -> Outcome {
-        let guard = self.0.host_guard(false)?;
+        let guard = self.0.host_guard(HostUse::Read)?;
         // SAFETY: nothing writes the buffer while the guard lives.
         host_copy(piece, &unsafe { slice(guard.address(), self.0.bytes()) }[..piece.len()]);
         Ok(())
@@ -167,16 +166,16 @@ impl Slot {
 
 /// How a large copy is divided.
 #[derive(Clone, Copy)]
-struct Plan {
+struct Division {
     slot: usize,
     /// The caller takes part, even if this is 0.
     threads: usize,
     host_copy: HostCopy,
 }
 
-impl Plan {
+impl Division {
     fn new(device: &DeviceCore, bytes: usize) -> Outcome<Self> {
-        device.check_caller().and_then(|()| device.backend().check_may_wait())?;
+        device.backend().check_may_wait()?;
         let free = device.memory(Space::Pinned).headroom();
         let slot = if bytes >= HUGE && free >= HUGE { 2 * SLOT } else { SLOT };
         let most = device.cpu_pool().threads().min(MOST_THREADS);

@@ -30,7 +30,7 @@ impl Stream {
         pairs: &[(u32, u32)],
     ) -> Result<()> {
         let (from, to) = (from.as_view().read(), to.as_view_mut().write());
-        Call::run("copy_blocks", |call| {
+        self.enter("copy_blocks", |call| {
             let bytes = block_bytes::<T>(block_len)?;
             let [read, written] = block_sets(pairs, bytes, &from, &to)?;
             let written = Arc::new(written);
@@ -55,7 +55,7 @@ impl Stream {
         pairs: &[(u32, u32)],
     ) -> Result<()> {
         let array = array.as_view_mut().write();
-        Call::run("copy_blocks_within", |call| {
+        self.enter("copy_blocks_within", |call| {
             let bytes = block_bytes::<T>(block_len)?;
             let [mut used, written] = block_sets(pairs, bytes, &array, &array)?;
             for (index, &(from, to)) in pairs.iter().enumerate() {

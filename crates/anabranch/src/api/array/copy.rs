@@ -13,14 +13,14 @@ impl Stream {
     /// One of the two may belong to another device, whose device-to-device stream then takes part.
     #[track_caller]
     pub fn copy<T: Pod>(&self, from: &impl AsView<T>, to: &mut impl AsViewMut<T>) -> Result<()> {
-        Call::run("copy", |call| self.copy_view(call, from.as_view(), to.as_view_mut()))
+        self.enter("copy", |call| self.copy_view(call, from.as_view(), to.as_view_mut()))
     }
 
     /// A new array on this stream's device, with the contents of `from`.
     #[track_caller]
     pub fn duplicate<T: Pod>(&self, from: &impl AsView<T>) -> Result<Array<T>> {
         let from = from.as_view();
-        Call::run("duplicate", |call| {
+        self.enter("duplicate", |call| {
             let mut to = self.allocate(call, from.len())?;
             self.copy_view(call, from, to.view_mut())?;
             Ok(to)

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::{Array, size_in_bytes};
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result, invalid};
+use crate::base::error::{Result, invalid};
 use crate::runtime::Buffer;
 
 impl Stream {
@@ -26,7 +26,7 @@ impl Stream {
     /// ```
     #[track_caller]
     pub fn alloc_growable<T: Pod>(&self, len: usize, max_len: usize) -> Result<Array<T>> {
-        Call::run("alloc_growable", |call| {
+        self.device().enter("alloc_growable", |call| {
             if len > max_len {
                 return Err(invalid("length", format!("{len} is over the most, {max_len}")));
             }
@@ -44,9 +44,8 @@ impl Stream {
     /// had. This cannot be done in a capture.
     #[track_caller]
     pub fn grow<T: Pod>(&self, array: &mut Array<T>, len: usize) -> Result<()> {
-        Call::run("grow", |_| {
+        self.enter_uncaptured("grow", |_| {
             self.check_owns("array", array.device())?;
-            self.core.refuse_in_capture()?;
             let (old, bytes) = (array.len(), size_in_bytes::<T>(len)?);
             let buffer = array.buffer_mut();
             if !buffer.is_growable() {

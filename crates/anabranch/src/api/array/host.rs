@@ -11,7 +11,7 @@ impl Stream {
     /// A new array that holds a copy of `values`. See [`upload`](Self::upload).
     #[track_caller]
     pub fn array_from<T: Pod>(&self, values: &[T]) -> Result<Array<T>> {
-        Call::run("array_from", |call| self.uploaded(call, values))
+        self.enter("array_from", |call| self.uploaded(call, values))
     }
 
     /// Copies `values` to an array or view of the same length, and returns once they may be reused.
@@ -27,13 +27,13 @@ impl Stream {
     /// [limit](crate::Config::pinned_limit) allows, this waits for its turn, as downloads do.
     #[track_caller]
     pub fn upload<T: Pod>(&self, values: &[T], to: &mut impl AsViewMut<T>) -> Result<()> {
-        Call::run("upload", |call| self.upload_to(call, values, to.as_view_mut()))
+        self.enter("upload", |call| self.upload_to(call, values, to.as_view_mut()))
     }
 
     /// Copies an array or view to a slice of the same length, and blocks until it is there.
     #[track_caller]
     pub fn download<T: Pod>(&self, from: &impl AsView<T>, values: &mut [T]) -> Result<()> {
-        Call::run("download", |call| self.download_from(call, from.as_view(), values))
+        self.enter_uncaptured("download", |call| self.download_from(call, from.as_view(), values))
     }
 
     /// Starts to copy an array or view to a new `Vec`, without blocking.
@@ -42,7 +42,7 @@ impl Stream {
     #[track_caller]
     pub fn to_vec<T: Pod>(&self, from: &impl AsView<T>) -> Result<Pending<Vec<T>>> {
         let from = from.as_view();
-        Call::run("to_vec", |call| {
+        self.enter_uncaptured("to_vec", |call| {
             self.fetch(call, from, |values| {
                 let mut vec = Vec::new();
                 vec.try_reserve_exact(values.len())
@@ -60,7 +60,6 @@ impl Stream {
         from: View<T>,
         convert: impl FnOnce(&[T]) -> Outcome<R> + Send + Sync + 'static,
     ) -> Outcome<Pending<R>> {
-        self.core.refuse_in_capture()?;
         self.check_owns("array", from.device())?;
         let mut staged = PinnedArray::<T>::new(call, self.device(), from.len())?;
         self.copy_view(call, from, staged.view_mut())?;

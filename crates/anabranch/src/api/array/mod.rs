@@ -63,7 +63,7 @@ impl Stream {
     #[track_caller]
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Array<T>> {
-        Call::run("alloc", |call| self.allocate(call, len))
+        self.device().enter("alloc", |call| self.allocate(call, len))
     }
 
     #[inline]

@@ -226,6 +226,7 @@ impl<T> AsView<T> for OwnedView<T> {
 }
 
 impl<T> Sealed<T> for OwnedViewMut<T> {}
+impl<T> super::view::SealedMut<T> for OwnedViewMut<T> {}
 
 impl<T> AsView<T> for OwnedViewMut<T> {
     #[inline]

@@ -11,7 +11,7 @@ use super::{AsView, AsViewMut, View, ViewMut, size_in_bytes, view};
 use crate::api::device::Device;
 use crate::base::error::{Call, Outcome, Result};
 use crate::base::memory::{slice, slice_mut};
-use crate::runtime::{Buffer, HostGuard};
+use crate::runtime::{Buffer, HostGuard, HostUse};
 use crate::transfer;
 
 /// Elements in pooled, page-locked host memory. Copies to and from it never block the host, and
@@ -44,13 +44,13 @@ impl Device {
     /// A pinned array whose contents are unspecified, but safe to read.
     #[track_caller]
     pub fn pinned<T: Pod>(&self, len: usize) -> Result<PinnedArray<T>> {
-        Call::run("pinned", |call| PinnedArray::new(call, self, len))
+        self.enter("pinned", |call| PinnedArray::new(call, self, len))
     }
 
     /// A pinned array that holds a copy of `values`.
     #[track_caller]
     pub fn pinned_from<T: Pod>(&self, values: &[T]) -> Result<PinnedArray<T>> {
-        Call::run("pinned_from", |call| {
+        self.enter("pinned_from", |call| {
             let mut array = PinnedArray::new(call, self, values.len())?;
             array.borrow_mut()?.copy_from_slice(values);
             Ok(array)
@@ -76,13 +76,12 @@ impl<T: Pod> PinnedArray<T> {
         Call::run("PinnedArray::write", |_| self.borrow_mut())
     }
 
-    /// Like [`write`](Self::write), for bindings to other languages, which count the guards themselves.
-    ///
-    /// # Safety
-    /// No other guard of this array is alive or made from the call until the result is dropped.
+    /// Like [`write`](Self::write), for an array that is shared. It fails with
+    /// [`HostBorrowed`](crate::ErrorKind::HostBorrowed) if another guard is alive, and so does
+    /// [`read`](Self::read) while this one is.
     #[track_caller]
-    pub unsafe fn write_unchecked(&self) -> Result<HostMut<'_, T>> {
-        Call::run("PinnedArray::write_unchecked", |_| self.lend(true).map(HostMut))
+    pub fn try_write(&self) -> Result<HostMut<'_, T>> {
+        Call::run("PinnedArray::try_write", |_| self.lend(HostUse::WriteIfFree).map(HostMut))
     }
 
     /// Resolves once all the work issued so far on this array has finished, after which
@@ -93,15 +92,15 @@ impl<T: Pod> PinnedArray<T> {
     }
 
     pub(crate) fn borrow(&self) -> Outcome<HostRef<'_, T>> {
-        self.lend(false)
+        self.lend(HostUse::Read)
     }
 
     fn borrow_mut(&mut self) -> Outcome<HostMut<'_, T>> {
-        self.lend(true).map(HostMut)
+        self.lend(HostUse::Write).map(HostMut)
     }
 
-    fn lend(&self, write: bool) -> Outcome<HostRef<'_, T>> {
-        Ok(HostRef { guard: self.buffer.host_guard(write)?, array: self })
+    fn lend(&self, how: HostUse) -> Outcome<HostRef<'_, T>> {
+        Ok(HostRef { guard: self.buffer.host_guard(how)?, array: self })
     }
 }
 

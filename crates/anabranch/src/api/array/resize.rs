@@ -40,7 +40,7 @@ impl Stream {
     /// an array that had elements before the capture holds them as far as they fit, then zeros.
     #[track_caller]
     pub fn resize<T: Pod>(&self, array: &mut Array<T>, len: usize, contents: Resize) -> Result<()> {
-        Call::run("resize", |call| {
+        self.enter("resize", |call| {
             let keeps = contents == Resize::Kept;
             self.refit(call, array, len, keeps, |old, new| match (contents, old) {
                 (Resize::Kept, Some(old)) => self.carry_over(call, old, new),
@@ -54,7 +54,7 @@ impl Stream {
     #[track_caller]
     pub fn assign<T: Pod>(&self, from: &impl AsView<T>, to: &mut Array<T>) -> Result<()> {
         let from = from.as_view();
-        Call::run("assign", |call| {
+        self.enter("assign", |call| {
             self.refit(call, to, from.len(), false, |_, to| {
                 self.copy_view(call, from, to.view_mut())
             })
@@ -64,7 +64,7 @@ impl Stream {
     /// Like [`upload`](Self::upload), but gives `to` the length of `values`.
     #[track_caller]
     pub fn assign_slice<T: Pod>(&self, values: &[T], to: &mut Array<T>) -> Result<()> {
-        Call::run("assign_slice", |call| {
+        self.enter("assign_slice", |call| {
             self.refit(call, to, values.len(), false, |_, to| {
                 self.upload_to(call, values, to.view_mut())
             })
@@ -75,8 +75,7 @@ impl Stream {
     #[track_caller]
     pub fn download_vec<T: Pod>(&self, from: &impl AsView<T>, values: &mut Vec<T>) -> Result<()> {
         let from = from.as_view();
-        Call::run("download_vec", |call| {
-            self.core.refuse_in_capture()?;
+        self.enter_uncaptured("download_vec", |call| {
             self.check_owns("array", from.device())?;
             let missing = from.len().saturating_sub(values.len());
             values.try_reserve(missing).map_err(|error| system("grow a Vec", error))?;

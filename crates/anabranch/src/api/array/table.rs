@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::{Array, ViewMut};
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result};
+use crate::base::error::Result;
 use crate::runtime::{Access, Buffer, Mode};
 
 /// A device array of pointers to other arrays, for kernels that take `T**`.
@@ -31,8 +31,7 @@ impl Stream {
         &self,
         targets: impl IntoIterator<Item = ViewMut<'a, T>>,
     ) -> Result<PointerTable<T>> {
-        Call::run("pointer_table", |call| {
-            self.core.device().check_caller()?;
+        self.enter("pointer_table", |call| {
             let (mut addresses, mut kept, mut lens) = (Vec::new(), Vec::new(), Vec::new());
             for target in targets {
                 self.check_owns("array", target.device())?;

@@ -25,6 +25,7 @@ pub struct View<'a, T> {
 pub struct ViewMut<'a, T>(pub(super) View<'a, T>);
 
 pub trait Sealed<T> {}
+pub trait SealedMut<T> {}
 
 /// What an operation can read: an array, a pinned array or a view.
 pub trait AsView<T>: Sealed<T> {
@@ -33,7 +34,7 @@ pub trait AsView<T>: Sealed<T> {
 }
 
 /// What an operation can write: an array, a pinned array or a mutable view.
-pub trait AsViewMut<T>: AsView<T> {
+pub trait AsViewMut<T>: AsView<T> + SealedMut<T> {
     /// All the elements.
     fn as_view_mut(&mut self) -> ViewMut<'_, T>;
 }
@@ -101,6 +102,7 @@ impl<'a, T> View<'a, T> {
     /// # Safety
     /// The memory may be written: it is not that of a [`ReadOnlyArray`](crate::dlpack::ReadOnlyArray). No
     /// operation or pointer table gets the result together with another operand that overlaps it.
+    #[doc(hidden)]
     #[inline]
     pub unsafe fn assume_mut(self) -> ViewMut<'a, T> {
         self.buffer.mark_aliased();
@@ -224,6 +226,7 @@ impl<T> AsView<T> for View<'_, T> {
 }
 
 impl<T> Sealed<T> for ViewMut<'_, T> {}
+impl<T> SealedMut<T> for ViewMut<'_, T> {}
 
 impl<T> AsView<T> for ViewMut<'_, T> {
     fn as_view(&self) -> View<'_, T> {
@@ -323,6 +326,7 @@ macro_rules! owner {
         }
 
         impl<T> crate::api::array::view::Sealed<T> for $name<T> {}
+        impl<T> crate::api::array::view::SealedMut<T> for $name<T> {}
 
         impl<T> AsView<T> for $name<T> {
             #[inline]

@@ -30,7 +30,7 @@ impl Stream {
         to: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let (from, to) = (from.as_view(), to.as_view_mut());
-        Call::run("all_reduce", |call| {
+        self.enter("all_reduce", |call| {
             check_len("the destination", from.len(), to.len())?;
             let what = Collective::AllReduce(reduce::<T>(reduction, to.len())?);
             self.collective(call, communicator, what, Data::Apart(from.read(), to.write()))
@@ -46,7 +46,7 @@ impl Stream {
         values: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let values = values.as_view_mut();
-        Call::run("all_reduce_in_place", |call| {
+        self.enter("all_reduce_in_place", |call| {
             let what = Collective::AllReduce(reduce::<T>(reduction, values.len())?);
             self.collective(call, communicator, what, Data::InPlace(values.write(), [0; 2]))
         })
@@ -62,7 +62,7 @@ impl Stream {
         part: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let (whole, part) = (whole.as_view(), part.as_view_mut());
-        Call::run("reduce_scatter", |call| {
+        self.enter("reduce_scatter", |call| {
             check_len("the part", communicator.part_of(whole.len())?, part.len())?;
             let what = Collective::ReduceScatter(reduce::<T>(reduction, part.len())?);
             self.collective(call, communicator, what, Data::Apart(whole.read(), part.write()))
@@ -79,7 +79,7 @@ impl Stream {
         whole: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let whole = whole.as_view_mut();
-        Call::run("reduce_scatter_in_place", |call| {
+        self.enter("reduce_scatter_in_place", |call| {
             let len = communicator.part_of(whole.len())?;
             let what = Collective::ReduceScatter(reduce::<T>(reduction, len)?);
             let own = communicator.rank() * len * size_of::<T>();
@@ -96,7 +96,7 @@ impl Stream {
         whole: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let (part, whole) = (part.as_view(), whole.as_view_mut());
-        Call::run("all_gather", |call| {
+        self.enter("all_gather", |call| {
             check_len("the whole", part.len().saturating_mul(communicator.size()), whole.len())?;
             let what = Collective::AllGather { bytes: part.bytes() };
             self.collective(call, communicator, what, Data::Apart(part.read(), whole.write()))
@@ -111,7 +111,7 @@ impl Stream {
         whole: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let whole = whole.as_view_mut();
-        Call::run("all_gather_in_place", |call| {
+        self.enter("all_gather_in_place", |call| {
             let bytes = communicator.part_of(whole.len())? * size_of::<T>();
             let operands = Data::InPlace(whole.write(), [communicator.rank() * bytes, 0]);
             self.collective(call, communicator, Collective::AllGather { bytes }, operands)
@@ -127,7 +127,7 @@ impl Stream {
         values: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let values = values.as_view_mut().write();
-        Call::run("broadcast", |call| {
+        self.enter("broadcast", |call| {
             let root = check_rank("root", root, communicator.size())?;
             let what = Collective::Broadcast { root, bytes: values.range.len() };
             self.collective(call, communicator, what, Data::InPlace(values, [0; 2]))
@@ -146,7 +146,7 @@ impl Stream {
         values: &impl AsView<T>,
     ) -> Result<()> {
         let values = values.as_view().read();
-        Call::run("send", |call| {
+        self.enter("send", |call| {
             let what = communicator.transfer(Some((to, &values)), None)?;
             self.collective(call, communicator, what, Data::InPlace(values, [0; 2]))
         })
@@ -161,7 +161,7 @@ impl Stream {
         values: &mut impl AsViewMut<T>,
     ) -> Result<()> {
         let values = values.as_view_mut().write();
-        Call::run("receive", |call| {
+        self.enter("receive", |call| {
             let what = communicator.transfer(None, Some((from, &values)))?;
             self.collective(call, communicator, what, Data::InPlace(values, [0; 2]))
         })
@@ -179,7 +179,7 @@ impl Stream {
         received: &mut impl AsViewMut<U>,
     ) -> Result<()> {
         let (sent, received) = (sent.as_view().read(), received.as_view_mut().write());
-        Call::run("send_receive", |call| {
+        self.enter("send_receive", |call| {
             let what = communicator.transfer(Some((to, &sent)), Some((from, &received)))?;
             self.collective(call, communicator, what, Data::Apart(sent, received))
         })

@@ -27,7 +27,7 @@ impl Stream {
         array: &mut impl AsViewMut<T>,
         shape: &[usize],
     ) -> Result<Tensor> {
-        Call::run("export_dlpack", |call| {
+        self.enter_uncaptured("export_dlpack", |call| {
             self.export(call, array.as_view_mut().write(), DataType::of::<T>(), shape)
         })
     }
@@ -40,7 +40,7 @@ impl Stream {
         array: &impl AsView<T>,
         shape: &[usize],
     ) -> Result<Tensor> {
-        Call::run("export_dlpack_read_only", |call| {
+        self.enter_uncaptured("export_dlpack_read_only", |call| {
             self.export(call, array.as_view().read(), DataType::of::<T>(), shape)
         })
     }
@@ -53,7 +53,6 @@ impl Stream {
         shape: &[usize],
     ) -> Outcome<Tensor> {
         let device = self.core.device();
-        device.check_usable().and_then(|()| self.core.refuse_in_capture())?;
         device.check_owns("array", access.buffer.device())?;
         let layout = Dense::new(data_type, shape, access.range.len())?;
         if access.buffer.space() == Space::Pinned {

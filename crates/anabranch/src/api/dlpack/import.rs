@@ -43,7 +43,7 @@ impl Stream {
     /// tensor's deletion, or go through the array. On the CPU the elements are initialised.
     #[track_caller]
     pub unsafe fn import_dlpack<T: Number>(&self, tensor: Tensor) -> Result<Array<T>> {
-        Call::run("import_dlpack", |call| {
+        self.enter_uncaptured("import_dlpack", |call| {
             if tensor.is_read_only() {
                 return Err(invalid("tensor", "it is read-only; use import_dlpack_read_only"));
             }
@@ -62,8 +62,10 @@ impl Stream {
         tensor: Tensor,
     ) -> Result<ReadOnlyArray<T>> {
         // SAFETY: the caller's promise, and the result gives no way to write.
-        Call::run("import_dlpack_read_only", |call| unsafe { self.import(call, tensor) })
-            .map(ReadOnlyArray)
+        self.enter_uncaptured("import_dlpack_read_only", |call| unsafe {
+            self.import(call, tensor)
+        })
+        .map(ReadOnlyArray)
     }
 
     /// # Safety

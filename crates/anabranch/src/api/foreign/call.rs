@@ -7,6 +7,7 @@ use super::handles::{Foreign, Way};
 use super::operands::{Operands, Saved};
 use crate::api::kernel::Accesses;
 use crate::api::stream::{Gate, Stream};
+use crate::backend::ArgumentList;
 use crate::base::error::{Call, Outcome, Result, unsupported};
 use crate::base::reentry::InsideOperation;
 use crate::runtime::{Access, Payload, Submission, Suspect};
@@ -37,9 +38,9 @@ impl Stream {
         operands: O,
         body: impl FnOnce(&Foreign, O::Pointers) -> Result<R>,
     ) -> Result<R> {
-        let call = Call::new("foreign");
-        let mut accesses = Accesses::default();
-        let saved = operands.bind(&mut accesses);
+        let call = self.enter("foreign", Ok)?;
+        let (mut accesses, mut list) = (Accesses::default(), ArgumentList::default());
+        let saved = operands.bind(&mut accesses, &mut list);
         accesses.0.iter().for_each(|access| access.buffer.expose());
         let (body, result) = (Cell::new(Some(body)), Cell::new(None));
         let run = |way: Way, at: &[usize]| {
@@ -48,7 +49,7 @@ impl Stream {
             let _current = self.core.device().backend().enter()?;
             let _inside = InsideOperation::enter();
             // After a panic the operation must still be completed, and a capture be ended.
-            let run_body = || body(&Foreign::new(self, way), saved.pointers(at));
+            let run_body = || body(&Foreign::new(self, way), saved.pointers(&list, at));
             let returned = catch_unwind(AssertUnwindSafe(run_body));
             let has_failed = !matches!(returned, Ok(Ok(_)));
             result.set(Some(returned));

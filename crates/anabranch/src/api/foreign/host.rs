@@ -3,8 +3,8 @@
 use super::operands::{Operands, Saved};
 use crate::api::kernel::Accesses;
 use crate::api::stream::Stream;
-use crate::backend::Operation;
-use crate::base::error::{Call, Result, invalid};
+use crate::backend::{ArgumentList, Operation};
+use crate::base::error::{Result, invalid};
 use crate::base::memory::Space;
 use crate::runtime::Access;
 
@@ -33,9 +33,9 @@ impl Stream {
         operands: O,
         function: impl for<'s> Fn(O::Slices<'s>) + Send + Sync + 'static,
     ) -> Result<()> {
-        Call::run("host_function", |call| {
-            let mut accesses = Accesses::default();
-            let saved = operands.bind(&mut accesses);
+        self.enter("host_function", |call| {
+            let (mut accesses, mut list) = (Accesses::default(), ArgumentList::default());
+            let saved = operands.bind(&mut accesses, &mut list);
             let is_pinned = accesses.0.iter().all(|access| access.buffer.space() == Space::Pinned);
             if !is_pinned && !self.core.device().backend().capabilities().runs_on_host {
                 return Err(invalid(
@@ -46,7 +46,7 @@ impl Stream {
             let given = accesses.0.iter().map(Access::extent).collect();
             let operation = Operation::host_function(name, given, move |at| {
                 // SAFETY: the back end calls this only while the operation runs, with its addresses.
-                function(unsafe { saved.slices(at) });
+                function(unsafe { saved.slices(&list, at) });
                 Ok(())
             });
             // SAFETY: the function gets the accesses as slices, and the host can address them all.

@@ -47,8 +47,7 @@ impl Stream {
     /// To lend a view, or only for reading, use [`foreign`](Self::foreign) on the same stream.
     #[track_caller]
     pub fn lend<T, A: BorrowMut<Array<T>>>(&self, mut array: A) -> Result<Loan<T, A>> {
-        Call::run("lend", |call| {
-            self.core.device().check_usable().and_then(|()| self.core.refuse_in_capture())?;
+        self.enter_uncaptured("lend", |call| {
             let lent = array.borrow_mut();
             self.check_owns("array", lent.device())?;
             let (buffer, len) = (lent.buffer_mut().clone(), lent.len());
@@ -80,7 +79,11 @@ impl<T, A> Loan<T, A> {
     /// be known, so the memory stays lent for good.
     #[track_caller]
     pub fn take_back(mut self) -> Result<A> {
-        Call::run("Loan::take_back", |call| self.claim.end(call)).map(|()| self.array)
+        self.claim
+            .stream
+            .clone()
+            .enter("Loan::take_back", |call| self.claim.end(call))
+            .map(|()| self.array)
     }
 }
 
@@ -99,7 +102,7 @@ impl Claim {
         buffer.expose();
         let first = [access.clone().with_mode(mode)];
         let started = stream.core.submit_ordering(call, Operation::Nothing, &first);
-        started.inspect_err(|_| buffer.end_loan())?;
+        started.inspect_err(|_| buffer.end_claim())?;
         let buffer = Some(ManuallyDrop::new(buffer.clone()));
         Ok(Self { stream: stream.clone(), buffer, range, mode, call })
     }
@@ -108,7 +111,7 @@ impl Claim {
         let Some(buffer) = self.buffer.take() else { return Ok(()) };
         let last = [Access { range: self.range.clone(), mode: self.mode, ..buffer.write() }];
         self.stream.core.submit_ordering(call, Operation::Nothing, &last)?;
-        ManuallyDrop::into_inner(buffer).end_loan();
+        ManuallyDrop::into_inner(buffer).end_claim();
         Ok(())
     }
 }

@@ -15,17 +15,22 @@ use crate::runtime::Buffer;
 
 impl Device {
     /// Blocks until the owners of all the [wrapped](Stream::wrap) and [imported](Stream::import_dlpack)
-    /// arrays that are gone have been dropped. That may take a [`synchronize`](Self::synchronize).
+    /// arrays that are gone have been dropped, which is after their work. It does not wait for arrays that go later.
     ///
     /// Call this before the code that they need shuts down, as a Python interpreter does. Hold nothing that
     /// they wait for, such as the GIL, and do not call it from one of them.
     #[track_caller]
     pub fn wait_for_deleters(&self) -> Result<()> {
-        while self.core.has_pending_owners() {
-            self.synchronize()?;
-            std::thread::sleep(Duration::from_micros(100));
-        }
-        Ok(())
+        self.enter("wait_for_deleters", |_| {
+            let are_dropped = self.core.owners.barrier();
+            while !are_dropped() {
+                // A device that has failed leaks its owners.
+                self.core.backend().check_may_wait()?;
+                self.core.poll(&self.core.latest())?;
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            Ok(())
+        })
     }
 }
 
@@ -68,7 +73,7 @@ impl Stream {
         owner: impl Send + 'static,
     ) -> Result<Array<T>> {
         // SAFETY: the caller's promise.
-        Call::run("wrap", |call| unsafe { self.wrapped(call, pointer, len, owner) })
+        self.enter_uncaptured("wrap", |call| unsafe { self.wrapped(call, pointer, len, owner) })
     }
 
     /// # Safety
@@ -80,7 +85,6 @@ impl Stream {
         len: usize,
         owner: impl Send + 'static,
     ) -> Outcome<Array<T>> {
-        self.core.device().check_usable().and_then(|()| self.core.refuse_in_capture())?;
         let (address, bytes) = (pointer.expose_provenance(), size_in_bytes::<T>(len)?);
         if bytes > 0 {
             let usable = address > 0 && pointer.is_aligned();
@@ -107,8 +111,7 @@ impl Stream {
     /// The memory is used or freed only after this point of the stream.
     #[track_caller]
     pub unsafe fn release<O: Any>(&self, array: &mut Array<impl Pod>) -> Result<O> {
-        Call::run("release", |call| {
-            self.core.device().check_usable().and_then(|()| self.core.refuse_in_capture())?;
+        self.enter_uncaptured("release", |call| {
             if Arc::get_mut(array.buffer_mut()).is_none() {
                 return Err(invalid("array", "a graph, pointer table or loan still has it"));
             }

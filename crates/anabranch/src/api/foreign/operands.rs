@@ -1,12 +1,15 @@
-//! The arrays that foreign code and host functions declare.
+//! The arrays that foreign code and host functions declare. They are bound as a kernel's arguments are.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use crate::api::array::{
-    Array, AsView, AsViewMut, OwnedView, OwnedViewMut, Paged, PagedMut, PinnedArray, View, ViewMut,
+    Array, OwnedView, OwnedViewMut, Paged, PagedMut, PinnedArray, View, ViewMut,
 };
-use crate::api::kernel::Accesses;
-use crate::base::memory::{slice, slice_mut};
+use crate::api::kernel::{Accesses, Argument, In, InPaged, Out, OutPaged, Parameter};
+use crate::backend::ArgumentList;
 
 /// What an operation reads and writes: `&` or `&mut` to an array, pinned array or view, a tuple of
 /// up to 12 operands, or a `Vec` of them.
@@ -22,38 +25,39 @@ pub trait Operands<'a>: Sealed {
     type Saved: for<'s> Saved<Pointers = Self::Pointers, Slices<'s> = Self::Slices<'s>>;
 
     #[doc(hidden)]
-    fn bind(self, accesses: &mut Accesses<'a>) -> Self::Saved;
+    fn bind(self, accesses: &mut Accesses<'a>, list: &mut ArgumentList) -> Self::Saved;
 }
 
 pub trait Sealed {}
 
-/// What is kept of operands: each array's place among the accesses, and its length.
+/// The structure of some operands, with each one's place in their list.
 pub trait Saved: Send + Sync + 'static {
     type Pointers;
     type Slices<'s>;
 
-    fn pointers(&self, at: &[usize]) -> Self::Pointers;
+    fn pointers(&self, list: &ArgumentList, at: &[usize]) -> Self::Pointers;
 
     /// # Safety
     /// The accesses at `at` are in host memory, and their operation is running for all of `'s`.
-    unsafe fn slices<'s>(&self, at: &[usize]) -> Self::Slices<'s>;
+    unsafe fn slices<'s>(&self, list: &ArgumentList, at: &[usize]) -> Self::Slices<'s>;
 }
 
-macro_rules! arrays {
-    ($saved:ident, $pointer:ty, $as_view:ident, $access:ident, $slice:ident, $slice_type:ty; $($operand:ty),*) => {
-        pub struct $saved<T>(usize, usize, std::marker::PhantomData<fn() -> T>);
+/// The place of an operand in the list, where it was bound as an argument of the parameter `P`.
+pub struct Bound<P>(usize, PhantomData<fn() -> P>);
 
-        impl<T: Pod> Saved for $saved<T> {
+macro_rules! operands {
+    ($P:ident, $pointer:ty, $slice:ty, $to_slice:expr; $($operand:ty),*) => {
+        impl<T: Pod> Saved for Bound<$P<T>> {
             type Pointers = $pointer;
-            type Slices<'s> = $slice_type;
+            type Slices<'s> = $slice;
 
-            fn pointers(&self, at: &[usize]) -> $pointer {
-                std::ptr::with_exposed_provenance_mut::<T>(at[self.0])
+            fn pointers(&self, list: &ArgumentList, at: &[usize]) -> $pointer {
+                std::ptr::with_exposed_provenance_mut::<T>(at[list.address(self.0).0])
             }
 
-            unsafe fn slices<'s>(&self, at: &[usize]) -> $slice_type {
+            unsafe fn slices<'s>(&self, list: &ArgumentList, at: &[usize]) -> Self::Slices<'s> {
                 // SAFETY: the caller's promise. Rust's borrows kept writes apart from the rest.
-                unsafe { $slice(at[self.0], self.1) }
+                $to_slice(unsafe { $P::<T>::host(list, self.0, at) }, self.pointers(list, at))
             }
         }
 
@@ -62,61 +66,25 @@ macro_rules! arrays {
 
             impl<'a, T: Pod> Operands<'a> for $operand {
                 type Pointers = $pointer;
-                type Slices<'s> = $slice_type;
-                type Saved = $saved<T>;
+                type Slices<'s> = $slice;
+                type Saved = Bound<$P<T>>;
 
-                fn bind(self, accesses: &mut Accesses<'a>) -> $saved<T> {
-                    let view = self.$as_view();
-                    accesses.0.push(view.$access());
-                    $saved(accesses.0.len() - 1, view.len(), std::marker::PhantomData)
+                fn bind(self, accesses: &mut Accesses<'a>, list: &mut ArgumentList) -> Self::Saved {
+                    Argument::<$P<T>>::bind(self, accesses, list);
+                    Bound(list.all().len() - 1, PhantomData)
                 }
             }
         )*
     };
 }
 
-arrays!(Read, *const T, as_view, read, slice, &'s [T];
-    &'a Array<T>, &'a std::sync::Arc<Array<T>>, &'a PinnedArray<T>, &'a View<'_, T>,
+operands!(In, *const T, &'s [T], |slice, _| slice;
+    &'a Array<T>, &'a Arc<Array<T>>, &'a PinnedArray<T>, &'a View<'_, T>,
     &'a ViewMut<'_, T>, &'a OwnedView<T>, &'a OwnedViewMut<T>);
-arrays!(Write, *mut T, as_view_mut, write, slice_mut, &'s mut [T];
+operands!(Out, *mut T, &'s mut [T], |slice, _| slice;
     &'a mut Array<T>, &'a mut PinnedArray<T>, &'a mut ViewMut<'_, T>, &'a mut OwnedViewMut<T>);
-
-/// The place of a paged array among the accesses.
-pub struct BlockZero<P>(usize, fn(usize) -> P);
-
-impl<P: 'static> Saved for BlockZero<P> {
-    type Pointers = P;
-    type Slices<'s> = P;
-
-    fn pointers(&self, at: &[usize]) -> P {
-        (self.1)(at[self.0])
-    }
-
-    unsafe fn slices<'s>(&self, at: &[usize]) -> Self::Slices<'s> {
-        self.pointers(at)
-    }
-}
-
-macro_rules! paged {
-    ($operand:ty, $pointer:ty, $access:ident) => {
-        impl<'a, T> Sealed for $operand {}
-
-        impl<'a, T: Pod> Operands<'a> for $operand {
-            type Pointers = $pointer;
-            type Slices<'s> = $pointer;
-            type Saved = BlockZero<$pointer>;
-
-            fn bind(self, accesses: &mut Accesses<'a>) -> Self::Saved {
-                accesses.0.push(self.$access());
-                BlockZero(accesses.0.len() - 1, |at| std::ptr::with_exposed_provenance_mut(at))
-            }
-        }
-    };
-}
-
-paged!(&'a Paged<'_, T>, *const T, read);
-paged!(&'a PagedMut<'_, T>, *const T, read);
-paged!(&'a mut PagedMut<'_, T>, *mut T, write);
+operands!(InPaged, *const T, *const T, |_, pointer| pointer; &'a Paged<'_, T>, &'a PagedMut<'_, T>);
+operands!(OutPaged, *mut T, *mut T, |_, pointer| pointer; &'a mut PagedMut<'_, T>);
 
 impl<O> Sealed for Vec<O> {}
 
@@ -125,8 +93,8 @@ impl<'a, O: Operands<'a>> Operands<'a> for Vec<O> {
     type Slices<'s> = Vec<O::Slices<'s>>;
     type Saved = Vec<O::Saved>;
 
-    fn bind(self, accesses: &mut Accesses<'a>) -> Self::Saved {
-        self.into_iter().map(|operand| operand.bind(accesses)).collect()
+    fn bind(self, accesses: &mut Accesses<'a>, list: &mut ArgumentList) -> Self::Saved {
+        self.into_iter().map(|operand| operand.bind(accesses, list)).collect()
     }
 }
 
@@ -134,13 +102,13 @@ impl<S: Saved> Saved for Vec<S> {
     type Pointers = Vec<S::Pointers>;
     type Slices<'s> = Vec<S::Slices<'s>>;
 
-    fn pointers(&self, at: &[usize]) -> Self::Pointers {
-        self.iter().map(|saved| saved.pointers(at)).collect()
+    fn pointers(&self, list: &ArgumentList, at: &[usize]) -> Self::Pointers {
+        self.iter().map(|saved| saved.pointers(list, at)).collect()
     }
 
-    unsafe fn slices<'s>(&self, at: &[usize]) -> Self::Slices<'s> {
+    unsafe fn slices<'s>(&self, list: &ArgumentList, at: &[usize]) -> Self::Slices<'s> {
         // SAFETY: the caller's promise.
-        self.iter().map(|saved| unsafe { saved.slices(at) }).collect()
+        self.iter().map(|saved| unsafe { saved.slices(list, at) }).collect()
     }
 }
 
@@ -154,8 +122,8 @@ macro_rules! tuples {
             type Slices<'s> = ($($O::Slices<'s>,)*);
             type Saved = ($($O::Saved,)*);
 
-            fn bind(self, accesses: &mut Accesses<'a>) -> Self::Saved {
-                ($(self.$i.bind(accesses),)*)
+            fn bind(self, accesses: &mut Accesses<'a>, list: &mut ArgumentList) -> Self::Saved {
+                ($(self.$i.bind(accesses, list),)*)
             }
         }
 
@@ -164,13 +132,13 @@ macro_rules! tuples {
             type Pointers = ($($O::Pointers,)*);
             type Slices<'s> = ($($O::Slices<'s>,)*);
 
-            fn pointers(&self, at: &[usize]) -> Self::Pointers {
-                ($(self.$i.pointers(at),)*)
+            fn pointers(&self, list: &ArgumentList, at: &[usize]) -> Self::Pointers {
+                ($(self.$i.pointers(list, at),)*)
             }
 
-            unsafe fn slices<'s>(&self, at: &[usize]) -> Self::Slices<'s> {
+            unsafe fn slices<'s>(&self, list: &ArgumentList, at: &[usize]) -> Self::Slices<'s> {
                 // SAFETY: the caller's promise.
-                unsafe { ($(self.$i.slices(at),)*) }
+                unsafe { ($(self.$i.slices(list, at),)*) }
             }
         }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use crate::api::device::Device;
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result};
+use crate::base::error::Result;
 use crate::runtime::StreamCore;
 
 impl Device {
@@ -28,7 +28,7 @@ impl Device {
         raw: *mut c_void,
         owner: impl Send + 'static,
     ) -> Result<Stream> {
-        Call::run("borrow_stream", |_| {
+        self.enter("borrow_stream", |_| {
             // SAFETY: the caller's promise.
             Ok(Stream { core: unsafe { StreamCore::borrowed(&self.core, raw, Box::new(owner))? } })
         })

@@ -8,7 +8,7 @@ pub use pool::GraphPool;
 
 use crate::api::device::Device;
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result};
+use crate::base::error::Result;
 use crate::runtime::{Program, record};
 
 /// Recorded work, with the value `R` that its capture returned. See [`Device::capture`].
@@ -94,12 +94,12 @@ impl Device {
         body: impl FnOnce(&Stream) -> Result<R>,
     ) -> Result<Graph<R>> {
         let pool = options.pool.unwrap_or_else(|| self.graph_pool());
-        let (output, tape) = Call::run("capture", |_| {
+        let (output, tape) = self.enter("capture", |_| {
             self.core.check_owns("graph pool", pool.0.device())?;
             record(&pool.0, |core| body(&Stream { core }))
         })?;
         let output = output?;
-        let program = Call::run("capture", |call| {
+        let program = self.enter("capture", |call| {
             tape.check_not_missed()?;
             Program::new(call, tape, pool.0, options.in_order)
         })?;
@@ -172,7 +172,7 @@ impl Stream {
     /// nodes become part of the new graph.
     #[track_caller]
     pub fn replay<R>(&self, graph: &Graph<R>) -> Result<()> {
-        Call::run("replay", |call| graph.program.replay(call, &self.core)).map_err(|error| {
+        self.enter("replay", |call| graph.program.replay(call, &self.core)).map_err(|error| {
             let node = graph.program.failed_step(error.kind());
             error.in_node(node)
         })

@@ -160,7 +160,7 @@ impl Stream {
         grid: Grid,
         arguments: impl Arguments<'a, S>,
     ) -> Result<()> {
-        Call::run("launch", |call| {
+        self.enter("launch", |call| {
             self.check_owns("kernel", &kernel.device)?;
             grid.check()?;
             if matches!(grid.blocks(), [0, _, _] | [_, 0, _] | [_, _, 0]) {

@@ -6,7 +6,7 @@ use crate::api::array::{AsView, AsViewMut, Paged, View};
 use crate::api::stream::Stream;
 use crate::backend::{Factor, Problem, Work};
 use crate::base::config::Tuning;
-use crate::base::error::{Call, Outcome, Result, check_len, invalid};
+use crate::base::error::{Outcome, Result, check_len, invalid};
 use crate::base::fp8::F8E4M3;
 use crate::base::number::Float;
 use crate::base::shape::{AttentionShape, ElementKind};
@@ -286,8 +286,7 @@ impl Stream {
         inputs: AttentionInputs<T>,
         out: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("attention", |call| {
-            self.core.device().check_caller()?;
+        self.enter("attention", |call| {
             let AttentionInputs {
                 queries,
                 cache: [keys, values],

@@ -82,7 +82,7 @@ impl Stream {
         b: &impl AsView<T>,
         c: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("add_broadcast", |call| {
+        self.enter("add_broadcast", |call| {
             self.broadcast_sum(call, sum, Some(a.as_view()), b.as_view(), c.as_view_mut())
         })
     }
@@ -95,7 +95,7 @@ impl Stream {
         a: &mut impl AsViewMut<T>,
         b: &impl AsView<T>,
     ) -> Result<()> {
-        Call::run("add_broadcast_assign", |call| {
+        self.enter("add_broadcast_assign", |call| {
             self.broadcast_sum(call, sum, None, b.as_view(), a.as_view_mut())
         })
     }

@@ -2,7 +2,7 @@
 
 use crate::api::array::AsView;
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Result, check_len};
+use crate::base::error::{Result, check_len};
 use crate::base::number::Number;
 
 /// How much is downloaded at a time.
@@ -43,7 +43,7 @@ impl Stream {
     /// Compares an array with `expected`, and blocks until that is done.
     #[track_caller]
     pub fn compare<T: Number>(&self, array: &impl AsView<T>, expected: &[T]) -> Result<Comparison> {
-        Call::run("compare", |call| {
+        self.enter_uncaptured("compare", |call| {
             let array = array.as_view();
             check_len("the host data", array.len(), expected.len())?;
             let mut result = Comparison::default();

@@ -176,7 +176,7 @@ impl Stream {
         w: &impl AsView<T>,
         y: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("conv2d", |call| {
+        self.enter("conv2d", |call| {
             let request = conv.request(Work::Conv, FORWARD)?;
             self.solve(call, request, [x.as_view(), w.as_view()], Epilogue::new(), y.as_view_mut())
         })
@@ -192,7 +192,7 @@ impl Stream {
         epilogue: Epilogue<T>,
         y: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("conv2d_fused", |call| {
+        self.enter("conv2d_fused", |call| {
             let request = conv.request(Work::Conv, FORWARD)?;
             self.solve(call, request, [x.as_view(), w.as_view()], epilogue, y.as_view_mut())
         })
@@ -207,7 +207,7 @@ impl Stream {
         w: &impl AsView<T>,
         dx: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("conv2d_backward_data", |call| {
+        self.enter("conv2d_backward_data", |call| {
             let request =
                 conv.request(Work::ConvData, [DY, "the filter", "the input's gradient"])?;
             self.solve(
@@ -229,7 +229,7 @@ impl Stream {
         x: &impl AsView<T>,
         dw: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("conv2d_backward_filter", |call| {
+        self.enter("conv2d_backward_filter", |call| {
             let request =
                 conv.request(Work::ConvFilter, [DY, "the input", "the filter's gradient"])?;
             let (dy, x, dw) = (dy.as_view(), x.as_view(), dw.as_view_mut());
@@ -249,7 +249,7 @@ impl Stream {
         dy: &impl AsView<T>,
         db: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("conv2d_backward_bias", |call| {
+        self.enter("conv2d_backward_bias", |call| {
             let (shape, dy, db) = (conv.check()?, dy.as_view(), db.as_view_mut());
             check_len(DY, shape.output_len(), dy.len())?;
             check_len("the bias's gradient", shape.out_channels, db.len())?;

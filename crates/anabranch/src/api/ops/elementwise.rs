@@ -12,32 +12,32 @@ impl Stream {
     /// A new array of zeros.
     #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Array<T>> {
-        Call::run("zeros", |call| self.filled(call, len, T::zeroed()))
+        self.enter("zeros", |call| self.filled(call, len, T::zeroed()))
     }
 
     /// A new array of `len` copies of `value`.
     #[track_caller]
     pub fn full<T: Pod>(&self, len: usize, value: T) -> Result<Array<T>> {
-        Call::run("full", |call| self.filled(call, len, value))
+        self.enter("full", |call| self.filled(call, len, value))
     }
 
     /// Sets every byte to zero.
     #[track_caller]
     pub fn zero<T: Pod>(&self, to: &mut impl AsViewMut<T>) -> Result<()> {
-        Call::run("zero", |call| self.fill_with(call, to.as_view_mut(), T::zeroed()))
+        self.enter("zero", |call| self.fill_with(call, to.as_view_mut(), T::zeroed()))
     }
 
     /// Sets every element to `value`.
     #[track_caller]
     pub fn fill<T: Pod>(&self, to: &mut impl AsViewMut<T>, value: T) -> Result<()> {
-        Call::run("fill", |call| self.fill_with(call, to.as_view_mut(), value))
+        self.enter("fill", |call| self.fill_with(call, to.as_view_mut(), value))
     }
 
     /// Sets element `i` to `base + i`. Integers wrap. Floats are summed in `f64`, then rounded.
     #[track_caller]
     pub fn sequence<T: Number>(&self, to: &mut impl AsViewMut<T>, base: T) -> Result<()> {
         let base = base.to_raw();
-        Call::run("sequence", |call| {
+        self.enter("sequence", |call| {
             self.update(call, to.as_view_mut(), |to| Builtin::Sequence { to, base })
         })
     }
@@ -46,7 +46,7 @@ impl Stream {
     #[track_caller]
     pub fn add_scalar<T: Number>(&self, to: &mut impl AsViewMut<T>, value: T) -> Result<()> {
         let value = value.to_raw();
-        Call::run("add_scalar", |call| {
+        self.enter("add_scalar", |call| {
             self.update(call, to.as_view_mut(), |to| Builtin::Add { to, value })
         })
     }
@@ -55,13 +55,13 @@ impl Stream {
     /// −0 counts as less than +0.
     #[track_caller]
     pub fn min<T: Number>(&self, of: &impl AsView<T>) -> Result<Pending<Option<T>>> {
-        Call::run("min", |call| self.extreme(call, of.as_view(), false))
+        self.enter_uncaptured("min", |call| self.extreme(call, of.as_view(), false))
     }
 
     /// The greatest element, by the rules of [`min`](Self::min).
     #[track_caller]
     pub fn max<T: Number>(&self, of: &impl AsView<T>) -> Result<Pending<Option<T>>> {
-        Call::run("max", |call| self.extreme(call, of.as_view(), true))
+        self.enter_uncaptured("max", |call| self.extreme(call, of.as_view(), true))
     }
 
     pub(super) fn filled<T: Pod>(&self, call: Call, len: usize, value: T) -> Outcome<Array<T>> {
@@ -91,7 +91,6 @@ impl Stream {
         of: View<T>,
         greatest: bool,
     ) -> Outcome<Pending<Option<T>>> {
-        self.core.refuse_in_capture()?;
         let (kind, len) = (T::KIND, of.len());
         let mut key = self.allocate::<u64>(call, len.min(1))?;
         if len > 0 {

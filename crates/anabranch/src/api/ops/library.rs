@@ -125,8 +125,6 @@ impl Stream {
         Epilogue { bias, residual, activation }: Epilogue<'a, C>,
         out: ViewMut<'a, C>,
     ) -> Outcome {
-        // Planning takes locks too.
-        self.core.device().check_caller()?;
         let Request { work, names, strided, tuning, alpha, beta, .. } = request;
         let problem = Problem {
             bias: bias.is_some(),

@@ -189,7 +189,7 @@ impl Stream {
         b: &impl AsView<T>,
         c: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("matmul", |call| {
+        self.enter("matmul", |call| {
             self.solve(
                 call,
                 product.check()?,
@@ -210,7 +210,7 @@ impl Stream {
         epilogue: Epilogue<T>,
         c: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("matmul_fused", |call| {
+        self.enter("matmul_fused", |call| {
             self.solve(
                 call,
                 product.check()?,

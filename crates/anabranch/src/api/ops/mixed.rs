@@ -4,7 +4,7 @@ use super::library::{Inputs, Request};
 use super::{Epilogue, Matmul};
 use crate::api::array::{AsView, AsViewMut};
 use crate::api::stream::Stream;
-use crate::base::error::{Call, Outcome, Result, invalid};
+use crate::base::error::{Outcome, Result, invalid};
 use crate::base::fp8::Fp8;
 use crate::base::number::Float;
 use crate::base::shape::ElementKind;
@@ -21,7 +21,7 @@ impl Stream {
         epilogue: Epilogue<f32>,
         c: &mut impl AsViewMut<f32>,
     ) -> Result<()> {
-        Call::run("matmul_to_f32", |call| {
+        self.enter("matmul_to_f32", |call| {
             let kinds = [T::FLOAT_KIND.into(), T::FLOAT_KIND.into(), ElementKind::F32];
             let inputs = Inputs { a: a.as_view(), b: b.as_view(), scales: None, kinds };
             self.solve_mixed(call, product.check()?, inputs, epilogue, c.as_view_mut())
@@ -55,7 +55,7 @@ impl Stream {
         epilogue: Epilogue<T>,
         c: &mut impl AsViewMut<T>,
     ) -> Result<()> {
-        Call::run("matmul_fp8", |call| {
+        self.enter("matmul_fp8", |call| {
             let scales = Some([a_scale.as_view(), b_scale.as_view()]);
             let kinds = [A::KIND, B::KIND, T::FLOAT_KIND.into()];
             let inputs = Inputs { a: a.as_view(), b: b.as_view(), scales, kinds };
@@ -74,7 +74,7 @@ impl Stream {
         b: &impl AsView<i8>,
         c: &mut impl AsViewMut<i32>,
     ) -> Result<()> {
-        Call::run("matmul_i8", |call| {
+        self.enter("matmul_i8", |call| {
             let request = product.check()?;
             check_integer_factors(&request)?;
             let kinds = [ElementKind::I8, ElementKind::I8, ElementKind::I32];

@@ -7,7 +7,7 @@ use super::{Attention, Conv2d, Matmul};
 use crate::api::device::Device;
 use crate::backend::{PlanRequest, Problem, Work};
 use crate::base::config::Tuning;
-use crate::base::error::{Call, Outcome, Result, invalid};
+use crate::base::error::{Outcome, Result, invalid};
 use crate::base::fp8::Fp8;
 use crate::base::number::Float;
 use crate::base::shape::{Activation, ConvShape, ElementKind};
@@ -224,7 +224,7 @@ impl Device {
     /// ```
     #[track_caller]
     pub fn prepare(&self, library_call: &LibraryCall) -> Result<()> {
-        Call::run("prepare", |call| {
+        self.enter("prepare", |call| {
             self.core.check_usable()?;
             let (mut problem, tuning) = library_call.problem()?;
             library_call.place(&mut problem)?;

@@ -19,13 +19,13 @@ impl Stream {
     /// A generator at the start of the sequence that `key` chooses.
     #[track_caller]
     pub fn rng(&self, key: u64) -> Result<Rng> {
-        Call::run("rng", |call| Ok(Rng { key, counter: self.filled(call, 1, 0)? }))
+        self.enter("rng", |call| Ok(Rng { key, counter: self.filled(call, 1, 0)? }))
     }
 
     /// Fills with multiples of 2⁻²⁴ in (0, 1]. The bits are the same on every device.
     #[track_caller]
     pub fn uniform(&self, rng: &mut Rng, to: &mut impl AsViewMut<f32>) -> Result<()> {
-        Call::run("uniform", |call| self.draw(call, rng, to.as_view_mut(), None))
+        self.enter("uniform", |call| self.draw(call, rng, to.as_view_mut(), None))
     }
 
     /// Fills with normal numbers, by the Box–Muller transform. Devices agree up to rounding.
@@ -37,7 +37,7 @@ impl Stream {
         mean: f32,
         deviation: f32,
     ) -> Result<()> {
-        Call::run("normal", |call| {
+        self.enter("normal", |call| {
             if !(mean.is_finite() && deviation.is_finite() && deviation >= 0.0) {
                 let reason = format!(
                     "mean {mean} and deviation {deviation} must be finite, the latter not negative"

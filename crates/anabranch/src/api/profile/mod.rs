@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use range::ProfileRange;
 
 use crate::api::device::Device;
-use crate::base::error::{Call, Result};
+use crate::base::error::Result;
 use crate::trace::{Profile, Session, TRACE_LIMIT};
 
 /// Times the operations of some devices, until it is finished or dropped.
@@ -60,7 +60,7 @@ impl Profiler {
     #[track_caller]
     pub fn watch(&mut self, device: &Device) -> Result<()> {
         if !self.devices.contains(device) {
-            Call::run("Profiler::watch", |_| device.core.report_to(&self.session))?;
+            device.enter("Profiler::watch", |_| device.core.report_to(&self.session))?;
             self.devices.push(device.clone());
         }
         Ok(())

@@ -25,7 +25,7 @@ impl Stream {
     /// [worker stream](crate::Config::worker_streams), and on a capturing stream, it is this stream itself.
     #[track_caller]
     pub fn aux(&self) -> Result<AuxStream> {
-        Call::run("aux", |call| {
+        self.enter("aux", |call| {
             if self.device().config().worker_streams == 1 || self.core.is_capturing() {
                 return Ok(AuxStream { stream: self.clone(), primary: None, call });
             }
@@ -54,7 +54,8 @@ impl AuxStream {
     }
 
     fn rejoin(&mut self, call: Call) -> Outcome {
-        self.primary.take().map_or(Ok(()), |primary| primary.join(call, &self.stream))
+        let Some(primary) = self.primary.take() else { return Ok(()) };
+        primary.core.device().check_usable().and_then(|()| primary.join(call, &self.stream))
     }
 }
 

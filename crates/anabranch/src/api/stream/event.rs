@@ -79,7 +79,7 @@ impl Stream {
     /// An event after all the work issued so far on this stream.
     #[track_caller]
     pub fn record_event(&self) -> Result<Event> {
-        Call::run("record_event", |call| {
+        self.enter("record_event", |call| {
             let point = match self.core.recording() {
                 Some(recording) => Point::In(recording),
                 None => Point::After(self.core.record_event(call)?),
@@ -94,7 +94,7 @@ impl Stream {
     /// A capturing stream can wait for no other event.
     #[track_caller]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        Call::run("wait_event", |call| match event.point {
+        self.enter("wait_event", |call| match event.point {
             Point::In(ref recording) => self.core.fork_from(recording),
             Point::After(stamp) => {
                 self.core.refuse_in_capture()?;
@@ -110,7 +110,7 @@ impl Stream {
     /// adds no edge to a graph, since reads and writes give them all.
     #[track_caller]
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
-        Call::run("wait_for", |call| {
+        self.enter("wait_for", |call| {
             if let Some(recording) = other.core.recording() {
                 return self.core.fork_from(&recording);
             }

@@ -48,9 +48,7 @@ impl Stream {
     /// together.
     #[track_caller]
     pub fn stall(&self) -> Result<Gate> {
-        Call::run("stall", |call| {
-            self.core.refuse_in_capture()?;
-            self.core.device().check_caller()?;
+        self.enter_uncaptured("stall", |call| {
             let close = || Gate::closed(call, self.device());
             let (held, mut gate) = ProgramsGate::new(self.core.device().backend(), close)?;
             gate._held = Some(held);

@@ -17,7 +17,7 @@ pub use pending::Pending;
 pub use timed::TimedEvent;
 
 use crate::api::device::Device;
-use crate::base::error::{Call, Outcome, Result};
+use crate::base::error::{Outcome, Result};
 use crate::runtime::StreamCore;
 use crate::trace::shorten;
 
@@ -44,19 +44,19 @@ impl Device {
     /// [automatic graph](Stream::set_auto_graphs) instead, as long as there is any.
     #[track_caller]
     pub fn new_stream(&self) -> Result<Stream> {
-        Call::run("new_stream", |_| Ok(Stream { core: StreamCore::new(&self.core, false)? }))
+        self.enter("new_stream", |_| Ok(Stream { core: StreamCore::new(&self.core, false)? }))
     }
 
     /// A new stream whose kernels a GPU prefers to those of ordinary streams.
     #[track_caller]
     pub fn new_urgent_stream(&self) -> Result<Stream> {
-        Call::run("new_urgent_stream", |_| Ok(Stream { core: StreamCore::new(&self.core, true)? }))
+        self.enter("new_urgent_stream", |_| Ok(Stream { core: StreamCore::new(&self.core, true)? }))
     }
 
     /// The stream with this number, made on first use and kept for as long as the device.
     #[track_caller]
     pub fn numbered_stream(&self, number: usize) -> Result<Stream> {
-        Call::run("numbered_stream", |_| {
+        self.enter("numbered_stream", |_| {
             Ok(Stream { core: StreamCore::numbered(&self.core, number)? })
         })
     }
@@ -109,7 +109,7 @@ impl Stream {
     /// Blocks until the work issued so far on this stream has finished.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        Call::run("synchronize", |call| {
+        self.device().enter("synchronize", |call| {
             self.core.refuse_in_capture()?;
             self.core.device().wait(&[self.core.end(call)?])?;
             self.core.device().backend().flush_printed()
@@ -119,7 +119,8 @@ impl Stream {
     /// Whether the work issued so far on this stream has finished.
     #[track_caller]
     pub fn is_idle(&self) -> Result<bool> {
-        Call::run("is_idle", |_| self.core.refuse_in_capture().and_then(|()| self.core.is_idle()))
+        self.device()
+            .enter("is_idle", |_| self.core.refuse_in_capture().and_then(|()| self.core.is_idle()))
     }
 
     /// Checks that an `object` of `owner` may be used on this stream.

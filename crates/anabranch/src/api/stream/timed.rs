@@ -23,7 +23,7 @@ impl Stream {
     /// either side of it.
     #[track_caller]
     pub fn record_timed_event(&self) -> Result<TimedEvent> {
-        Call::run("record_timed_event", |call| {
+        self.enter_uncaptured("record_timed_event", |call| {
             let core = Arc::new(self.core.record_timed_event(call)?);
             Ok(TimedEvent { event: Event::after(self.device(), core.stamp), core })
         })

@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 
-use super::{Context, Function, Queue};
 use crate::backend::{BlockCopy, Builtin, Numbers};
 use crate::base::error::Outcome;
 use crate::base::grid::Grid;
@@ -72,18 +71,6 @@ impl<Function> Builtins<Function> {
     }
 }
 
-impl Context {
-    pub(super) fn builtins(&self) -> Outcome<&Builtins<Function>> {
-        if let Some(builtins) = self.builtins.get() {
-            return Ok(builtins);
-        }
-        // SAFETY: the image is terminated text.
-        let module = unsafe { self.module("built-in", BUILTIN_PTX.as_bytes())? };
-        let builtins = Builtins::new(|name| self.function(&module, name))?;
-        Ok(self.builtins.get_or_init(|| builtins))
-    }
-}
-
 macro_rules! launch {
     ($queue:expr, $function:expr, $grid:expr $(, $parameter:expr)*) => {
         $queue.launch($function, &$grid, &[$(std::ptr::from_ref(&$parameter).cast::<std::ffi::c_void>()),*])
@@ -112,29 +99,6 @@ fn around_channels(shape: &ConvShape) -> (usize, usize, usize) {
 pub(crate) fn bias_gradient_parts(shape: &ConvShape) -> usize {
     let (outer, inner, width) = around_channels(shape);
     (outer * inner * width / (8 * THREADS)).clamp(1, BIAS_GRADIENT_PARTS)
-}
-
-impl Launcher for Queue {
-    type Function = Function;
-
-    fn kernels(&self) -> Outcome<&Builtins<Function>> {
-        self.context.builtins()
-    }
-
-    fn multiprocessors(&self) -> usize {
-        self.context.properties.multiprocessors
-    }
-
-    #[inline]
-    unsafe fn launch(
-        &self,
-        function: &Function,
-        grid: &Grid,
-        parameters: &[*const c_void],
-    ) -> Outcome {
-        // SAFETY: the caller's promise.
-        unsafe { Queue::launch(self, function, grid, parameters) }
-    }
 }
 
 /// What the built-in kernels can be launched on: a GPU's queue, or the CPU's PTX machine.

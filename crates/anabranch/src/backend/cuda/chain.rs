@@ -19,7 +19,7 @@ use crate::backend::{Launch, Operation, Step};
 use crate::base::error::{Outcome, unsupported};
 use crate::base::grid::Grid;
 
-pub(crate) struct Chain {
+pub(crate) struct ChainGraph {
     graph: Graph,
     /// The nodes of each step, with what they run.
     nodes: Vec<SmallVec<[(Handle, Code); 1]>>,
@@ -41,7 +41,7 @@ enum Content<'a> {
     Child(Handle),
 }
 
-impl Chain {
+impl ChainGraph {
     /// The steps' operations must outlive the chain, or be replaced by ones with the same code.
     pub fn new(gpu: &Gpu, steps: &[Step]) -> Outcome<Self> {
         let (driver, template) = (gpu.context().enter()?, Template::empty(gpu.context())?);

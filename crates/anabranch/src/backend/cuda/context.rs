@@ -1,8 +1,5 @@
 //! A GPU's primary context, and all that one device has made in it.
 
-use std::ffi::c_int;
-use std::marker::PhantomData;
-use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -11,73 +8,18 @@ use parking_lot::Mutex;
 
 use super::builtin::Builtins;
 use super::disk_cache::DiskCache;
+use super::entered::Entered;
+use super::holdings::{Holdings, Peers};
 use super::libraries::{self, Target};
-use super::module::Modules;
-use super::pages::Holdings;
-use super::peers::Peers;
-use super::plan::{OwnKernels, PlainKernels};
+use super::module::{Modules, OwnKernels, PlainKernels};
 use super::primary::{Green, Primary};
+use super::properties::{OLDEST_GPU, Properties, properties};
+use super::sys::Handle;
 use super::sys::driver::*;
-use super::sys::{Handle, text};
 use crate::backend::Kept;
 use crate::base::config::{Config, Without};
 use crate::base::error::{ErrorKind, Fault, Outcome, unsupported};
 use crate::base::fork::Process;
-
-/// What the built-in kernels are compiled for.
-pub(crate) const OLDEST_GPU: (u32, u32) = (5, 2);
-
-/// Facts about a GPU that need no context.
-#[derive(Clone)]
-pub(crate) struct Properties {
-    pub name: String,
-    pub capability: (u32, u32),
-    pub memory: usize,
-    pub device: c_int,
-    pub(super) multiprocessors: usize,
-    pub(super) max_shared_bytes: c_int,
-    pub(super) can_map: bool,
-}
-
-/// The driver's numbers of the GPUs that `config` lets the program see, in its order.
-pub(crate) fn visible_ordinals(config: &Config) -> Outcome<Vec<usize>> {
-    let driver = libraries::driver(&config.library_path)?;
-    let mut count = 0;
-    // SAFETY: the calls only initialise the driver and store the count.
-    unsafe {
-        driver.cuInit(0)?;
-        driver.cuDeviceGetCount(&mut count)?;
-    }
-    config.visible_among(count as usize)
-}
-
-pub(crate) fn properties(ordinal: usize, config: &Config) -> Outcome<Properties> {
-    let driver = libraries::driver(&config.library_path)?;
-    let (mut device, mut memory, mut name) = (0, 0, [0u8; 256]);
-    // SAFETY: each call stores one value, and the name's length is given.
-    unsafe {
-        driver.cuDeviceGet(&mut device, ordinal as c_int)?;
-        driver.cuDeviceTotalMem_v2(&mut memory, device)?;
-        driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device)?;
-    }
-    let attribute = |attribute| {
-        let mut value = 0;
-        // SAFETY: the call stores one value.
-        unsafe { driver.cuDeviceGetAttribute(&mut value, attribute, device) }.map(|()| value)
-    };
-    Ok(Properties {
-        name: text(&name),
-        capability: (
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32,
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32,
-        ),
-        memory,
-        device,
-        multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-        max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        can_map: attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)? != 0,
-    })
-}
 
 pub(crate) struct Context {
     driver: &'static Driver,
@@ -125,7 +67,7 @@ impl Context {
         };
         let mut without = config.without;
         without.bf16 |= properties.capability < (8, 0);
-        let context = Self {
+        Ok(Arc::new(Self {
             without,
             target,
             peers: Peers::default(),
@@ -145,10 +87,7 @@ impl Context {
             own: OwnKernels::default(),
             retired: Mutex::default(),
             may_print: false.into(),
-        };
-        // Loading a kernel may wait for all streams, so it is done while none has work.
-        context.builtins()?;
-        Ok(Arc::new(context))
+        }))
     }
 
     /// Makes the context current on this thread, until the result is dropped.
@@ -215,67 +154,6 @@ impl Drop for Context {
         unsafe {
             self.holdings.release(&driver);
             self.modules.unload(&driver);
-        }
-    }
-}
-
-/// The driver, with a context current. A thread that had no context keeps ours, as it would with
-/// the CUDA runtime, which makes the next entry cheap. Any other gets its own back.
-pub(crate) struct Entered {
-    driver: &'static Driver,
-    previous: Handle,
-    /// The thread's own mode of capture, if that has been changed.
-    mode: Option<c_int>,
-    _thread: PhantomData<*const ()>,
-}
-
-impl Entered {
-    /// While other code captures in global mode, the driver refuses to query, wait, allocate or free on
-    /// any thread whose mode is not relaxed, and spoils that capture.
-    #[inline]
-    pub(super) fn relaxed(driver: &'static Driver, context: Handle) -> Outcome<Self> {
-        let (mut entered, mut mode) = (Self::new(driver, context)?, CU_STREAM_CAPTURE_MODE_RELAXED);
-        // SAFETY: the call exchanges one value.
-        unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode)? };
-        entered.mode = Some(mode).filter(|&mode| mode != CU_STREAM_CAPTURE_MODE_RELAXED);
-        Ok(entered)
-    }
-
-    /// `context` is a primary one, or one is current.
-    #[inline(always)]
-    pub(super) fn new(driver: &'static Driver, context: Handle) -> Outcome<Self> {
-        // SAFETY: the calls store one handle, and install a context that is never released.
-        unsafe {
-            let mut previous = Handle::new(|current| driver.cuCtxGetCurrent(current))?;
-            if previous == context {
-                previous = Handle::NULL;
-            } else {
-                driver.cuCtxSetCurrent(context)?;
-            }
-            Ok(Self { driver, previous, mode: None, _thread: PhantomData })
-        }
-    }
-}
-
-impl Deref for Entered {
-    type Target = &'static Driver;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.driver
-    }
-}
-
-impl Drop for Entered {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(mode) = &mut self.mode {
-            // SAFETY: the call exchanges one value.
-            let _ = unsafe { self.driver.cuThreadExchangeStreamCaptureMode(mode) };
-        }
-        if self.previous != Handle::NULL {
-            // SAFETY: that context was current on this thread a moment ago.
-            let _ = unsafe { self.driver.cuCtxSetCurrent(self.previous) };
         }
     }
 }

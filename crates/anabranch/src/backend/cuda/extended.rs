@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
+use super::properties::HOPPER;
 use super::sys::driver::*;
 use super::{Context, Function, Queue, libraries};
 use crate::backend::{Launch, MAP_BYTES, Manner, Tiling};
 use crate::base::error::{Outcome, unsupported};
 use crate::base::grid::Grid;
 
-pub(super) const HOPPER: (u32, u32) = (9, 0);
 /// A larger cluster needs a permission.
 const PORTABLE_CLUSTER: usize = 8;
 

@@ -8,19 +8,12 @@ use smallvec::SmallVec;
 
 use super::sys::Handle;
 use super::sys::driver::*;
-use super::width::Chains;
-use super::{Context, Place, Queue};
+use super::width::Branches;
+use super::{Context, Place, Queue, Template};
 use crate::backend::{Kept, Node, Operation};
 use crate::base::error::Outcome;
 
 type Nodes = SmallVec<[Handle; 2]>;
-
-/// Captured work, which can be made executable or become a node of another graph.
-pub(crate) struct Template {
-    context: Arc<Context>,
-    /// The driver's graph objects are not thread-safe.
-    raw: Mutex<Handle>,
-}
 
 /// An executable graph. It owns none of the memory or plans that it uses.
 pub(crate) struct Graph {
@@ -52,9 +45,9 @@ impl Graph {
             let queue = queue.0.cuda()?;
             // An operation may make several of the driver's nodes, or none. These are its last ones.
             let mut ends: Vec<Nodes> = Vec::with_capacity(nodes.len());
-            let (mut chains, mut has_successor) = (Chains::default(), vec![false; nodes.len()]);
+            let (mut branches, mut has_successor) = (Branches::default(), vec![false; nodes.len()]);
             for (index, node) in nodes.iter().enumerate() {
-                let extra = chains.add(index, node.predecessors);
+                let extra = branches.add(index, node.predecessors);
                 let before = node.predecessors.iter().copied().chain(extra);
                 before.clone().for_each(|one| has_successor[one] = true);
                 queue.continue_from(before.flat_map(|one| ends[one].iter().copied()))?;
@@ -82,23 +75,6 @@ impl Graph {
 }
 
 impl Template {
-    pub(super) fn empty(context: &Arc<Context>) -> Outcome<Self> {
-        let driver = context.enter()?;
-        // SAFETY: the call stores one handle.
-        let raw = Handle::new(|graph| unsafe { driver.cuGraphCreate(graph, 0) })?;
-        Ok(Self::own(context, raw))
-    }
-
-    /// Takes over a graph that nothing else has.
-    pub(super) fn own(context: &Arc<Context>, raw: Handle) -> Self {
-        Self { context: context.clone(), raw: Mutex::new(raw) }
-    }
-
-    /// For a caller that shares the template with no other thread.
-    pub(super) fn raw(&self) -> Handle {
-        *self.raw.lock()
-    }
-
     pub(super) fn instantiate(&self) -> Outcome<Graph> {
         let (driver, raw) = (self.context.enter()?, self.raw.lock());
         // SAFETY: the graph is alive and locked, and the call stores one handle.
@@ -166,15 +142,6 @@ impl Queue {
             self.context.enter_to_enqueue()?.cuGraphLaunch(*graph.executable.lock(), self.raw)
         }
         .map_err(Into::into)
-    }
-}
-
-impl Drop for Template {
-    fn drop(&mut self) {
-        if let Ok(driver) = self.context.enter() {
-            // SAFETY: the graph is ours alone, and what was made from it are copies.
-            let _ = unsafe { driver.cuGraphDestroy(*self.raw.get_mut()) };
-        }
     }
 }
 

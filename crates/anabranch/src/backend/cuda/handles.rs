@@ -4,56 +4,13 @@ use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
 
 use super::Queue;
-use super::libraries::{self, Loaded};
-use super::primary::Home;
+use super::libraries;
+use super::owned::{Handles, Owned};
 use super::sys::blas::Cublas;
 use super::sys::cublas::CublasLt;
 use super::sys::cudnn::{CUDNN_DATA_FLOAT, CUDNN_NOT_PROPAGATE_NAN, CUDNN_OP_TENSOR_ADD, Cudnn};
-use super::sys::{Handle, Status};
 use crate::backend::gates::wait_for_gates;
 use crate::base::error::Outcome;
-
-/// An object of a library, destroyed on drop.
-pub(super) struct Owned<T: 'static> {
-    pub library: &'static Loaded<T>,
-    pub raw: Handle,
-    destroy: unsafe fn(&'static T, Handle) -> Status,
-}
-
-impl<T> Owned<T> {
-    /// # Safety
-    /// `destroy` may be called once on the handle that `create` stores.
-    pub unsafe fn new(
-        library: &'static Loaded<T>,
-        create: impl FnOnce(*mut Handle) -> Status,
-        destroy: unsafe fn(&'static T, Handle) -> Status,
-    ) -> Outcome<Self> {
-        Ok(Self { library, raw: Handle::new(create)?, destroy })
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the promise made to `new`.
-        let _ = unsafe { (self.destroy)(self.library, self.raw) };
-    }
-}
-
-/// Each is taken on first use.
-#[derive(Default)]
-pub(super) struct Handles {
-    sum: Option<Owned<Cudnn>>,
-    cublas_lt: Option<&'static Owned<CublasLt>>,
-    cublas: Option<Owned<Cublas>>,
-    cudnn: Option<Owned<Cudnn>>,
-}
-
-/// The handles of queues that have gone. None is ever [destroyed](super::primary).
-#[derive(Default)]
-pub(super) struct Spare {
-    cublas: Vec<Owned<Cublas>>,
-    cudnn: Vec<Owned<Cudnn>>,
-}
 
 impl Handles {
     pub fn cublas_lt(&mut self, queue: &Queue) -> Outcome<&Owned<CublasLt>> {
@@ -111,15 +68,6 @@ impl Handles {
             let spare = queue.home.spare.lock().cublas.pop();
             spare.map_or_else(|| queue.at_home(make), Ok)
         })
-    }
-
-    /// The work that was given to the handles has finished.
-    pub fn give_back(self, home: &Home) {
-        if self.cublas.is_some() || self.cudnn.is_some() {
-            let mut spare = home.spare.lock();
-            spare.cublas.extend(self.cublas);
-            spare.cudnn.extend(self.cudnn);
-        }
     }
 }
 

@@ -1,4 +1,8 @@
 //! The CUDA back end.
+//!
+//! No files import each other in a circle. At the bottom are the bindings ([`sys`], [`libraries`]), and above them
+//! the plain state that a GPU has ([`properties`](mod@properties), [`holdings`], [`module`], [`owned`], [`primary`]).
+//! A [`Context`] gathers that state, and a [`Queue`] is a stream in it. The other files add methods to those two.
 
 mod builtin;
 mod chain;
@@ -6,45 +10,54 @@ mod compiler;
 mod context;
 mod disk_cache;
 mod enqueue;
+mod entered;
 mod extended;
 mod foreign;
 mod graph;
 mod handles;
+mod holdings;
 mod host;
 mod kernel;
 pub(crate) mod libraries;
+mod loading;
 mod module;
 mod nccl;
 mod nvtx;
+mod owned;
 mod pages;
 mod patience;
 mod peers;
 mod places;
 mod plan;
 mod primary;
+mod properties;
 mod queue;
 mod recorder;
 mod retired;
 mod room;
 mod search;
 mod sys;
+mod template;
 mod width;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub(crate) use builtin::{BUILTIN_PTX, Builtins, Launcher, bias_gradient_parts};
-pub(crate) use chain::Chain;
+pub(crate) use chain::ChainGraph;
 pub(crate) use compiler::{Compiler, Request, Target};
-pub(crate) use context::{Context, OLDEST_GPU, Properties, properties, visible_ordinals};
-pub(crate) use graph::{Graph, Template};
-pub(crate) use module::{Function, no_such_kernel};
+pub(crate) use context::Context;
+pub(crate) use graph::Graph;
+pub(crate) use loading::no_such_kernel;
+pub(crate) use module::Function;
 pub(crate) use nccl::Member;
 pub(crate) use nvtx::ProfilerRange;
 use parking_lot::Mutex;
-pub(crate) use plan::{Plan, Planner};
+pub(crate) use plan::{GpuPlan, Planner};
+pub(crate) use properties::{OLDEST_GPU, Properties, properties, visible_ordinals};
 pub(crate) use queue::{Event, Queue};
 pub(crate) use recorder::Place;
+pub(crate) use template::Template;
 
 use super::flag::{keep_gpus_unstalled, may_stall_a_gpu};
 use super::{Either, Pages};
@@ -68,6 +81,8 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub fn open(ordinal: usize, config: &Config) -> Outcome<Self> {
         let context = Context::open(ordinal, config)?;
+        // Loading a kernel may wait for all streams, so it is done while none has work.
+        context.builtins()?;
         let compiler = Compiler::new(config.library_path.clone(), config.cache_dir.clone());
         Ok(Self {
             planner: Planner::new(),

@@ -1,77 +1,13 @@
 //! Memory from the driver.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ptr::with_exposed_provenance_mut;
-
-use parking_lot::Mutex;
-
-use super::context::{Context, Entered, Properties};
+use super::Context;
+use super::holdings::{free, on};
 use super::sys::Status;
 use super::sys::driver::*;
 use crate::backend::{LARGE_PAGE, Pages};
 use crate::base::error::Outcome;
 use crate::base::memory::Space;
 use crate::base::system::Room;
-
-/// All the memory that a device has taken, so that it can be returned when the device closes.
-pub(super) struct Holdings {
-    page_size: Option<usize>,
-    /// The size of each reservation, by its address.
-    reservations: Mutex<HashMap<usize, usize>>,
-    /// The size of each mapping, by its address.
-    pages: Mutex<BTreeMap<usize, usize>>,
-    allocations: Mutex<HashMap<usize, Space>>,
-}
-
-impl Holdings {
-    pub fn new(driver: &'static Driver, gpu: &Properties) -> Self {
-        let mut bytes = 0;
-        // SAFETY: the call reads the properties and stores one value.
-        let known = gpu.can_map
-            && unsafe {
-                driver
-                    .cuMemGetAllocationGranularity(
-                        &mut bytes,
-                        &on(gpu),
-                        CU_MEM_ALLOC_GRANULARITY_RECOMMENDED,
-                    )
-                    .is_ok()
-            };
-        Self {
-            page_size: (known && bytes > 0).then_some(bytes),
-            reservations: Mutex::default(),
-            pages: Mutex::default(),
-            allocations: Mutex::default(),
-        }
-    }
-
-    /// The address and length of each mapping.
-    pub fn mappings(&self) -> Vec<(usize, usize)> {
-        self.pages.lock().iter().map(|(&page, &size)| (page, size)).collect()
-    }
-
-    /// Whether a range runs from one mapping into another.
-    pub fn spans_mappings(&self, address: usize, bytes: usize) -> bool {
-        bytes > 0 && self.pages.lock().range(address + 1..address + bytes).next().is_some()
-    }
-
-    /// # Safety
-    /// Nothing uses any of the memory any more.
-    pub unsafe fn release(&self, driver: &Entered) {
-        // SAFETY: each item came from the matching call. After a fault they all fail, harmlessly.
-        unsafe {
-            for (page, size) in std::mem::take(&mut *self.pages.lock()) {
-                let _ = driver.cuMemUnmap(page, size);
-            }
-            for (address, bytes) in self.reservations.lock().drain() {
-                let _ = driver.cuMemAddressFree(address, bytes);
-            }
-            for (address, space) in self.allocations.lock().drain() {
-                let _ = free(driver, space, address);
-            }
-        }
-    }
-}
 
 impl Context {
     /// Each page is its own mapping, because the driver unmaps only whole ones.
@@ -197,29 +133,9 @@ impl Pages for Context {
     }
 }
 
-fn on(gpu: &Properties) -> AllocationProperties {
-    AllocationProperties {
-        kind: CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: [CU_MEM_LOCATION_TYPE_DEVICE, gpu.device],
-        ..Default::default()
-    }
-}
-
 fn granted(status: Status) -> Outcome<bool> {
     match status {
         Err(failure) if failure.code == Some(CUDA_ERROR_OUT_OF_MEMORY) => Ok(false),
         other => Ok(other.map(|()| true)?),
-    }
-}
-
-/// # Safety
-/// `address` was allocated in `space`, and nothing uses it any more.
-unsafe fn free(driver: &Entered, space: Space, address: usize) -> Status {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match space {
-            Space::Device => driver.cuMemFree_v2(address),
-            Space::Pinned => driver.cuMemFreeHost(with_exposed_provenance_mut(address)),
-        }
     }
 }

@@ -1,53 +1,9 @@
 //! Copies between the memory of two GPUs.
 
-use std::ffi::c_int;
-
-use parking_lot::{Mutex, MutexGuard};
-
-use super::context::Entered;
+use super::holdings::grant;
 use super::sys::driver::*;
 use super::{Context, Queue};
-use crate::base::error::{Cause, Outcome};
-
-/// The other GPUs that have copied to or from a device's memory.
-#[derive(Default)]
-pub(super) struct Peers {
-    met: Mutex<Vec<c_int>>,
-    /// Those that reach it directly. Held while pages are mapped, unmapped or opened to a peer.
-    admitted: Mutex<Vec<c_int>>,
-}
-
-pub(super) struct Admitted<'a>(MutexGuard<'a, Vec<c_int>>);
-
-impl Peers {
-    pub fn admitted(&self) -> Admitted<'_> {
-        Admitted(self.admitted.lock())
-    }
-}
-
-impl Admitted<'_> {
-    /// Opens new mappings to the peers.
-    ///
-    /// # Safety
-    /// The range is whole mappings.
-    pub unsafe fn grant(&self, driver: &Entered, address: usize, bytes: usize) {
-        // SAFETY: the caller's promise.
-        self.0.iter().for_each(|&peer| unsafe { grant(driver, peer, address, bytes) });
-    }
-}
-
-/// A refusal costs only speed, since the driver then copies through the host.
-///
-/// # Safety
-/// The range is whole mappings.
-unsafe fn grant(driver: &Entered, peer: c_int, address: usize, bytes: usize) {
-    let location = [CU_MEM_LOCATION_TYPE_DEVICE, peer];
-    let access = AccessDescription { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
-    // SAFETY: the caller's promise.
-    if let Err(failure) = unsafe { driver.cuMemSetAccess(address, bytes, &access, 1) } {
-        log::debug!("GPU {peer} is not given access: {}", Cause::from(failure));
-    }
-}
+use crate::base::error::Outcome;
 
 impl Context {
     pub fn is_same_gpu(&self, other: &Self) -> bool {

@@ -9,9 +9,8 @@ use std::sync::{Once, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::context::Entered;
-use super::handles::{Owned, Spare};
-use super::recorder::Recorder;
+use super::entered::Entered;
+use super::owned::{Handles, Owned, Spare};
 use super::sys::Handle;
 use super::sys::cublas::CublasLt;
 use super::sys::driver::*;
@@ -38,6 +37,24 @@ pub(super) struct Green {
     pub home: Home,
     /// Automatic graphs have a recorder to themselves, since making one may wait for all streams.
     pub for_chains: Mutex<Recorder>,
+}
+
+/// A stream that is only ever captured, with its handles of the libraries.
+pub(super) struct Recorder {
+    pub stream: Handle,
+    pub handles: Handles,
+}
+
+impl Recorder {
+    /// The primary context is current, so that the thread goes back to it.
+    pub fn new(primary: &Entered, home: &Home) -> Outcome<Self> {
+        let driver = Entered::new(primary, home.raw)?;
+        // SAFETY: the call stores one handle.
+        let stream = Handle::new(|raw| unsafe {
+            driver.cuStreamCreateWithPriority(raw, CU_STREAM_NON_BLOCKING, 0)
+        })?;
+        Ok(Self { stream, handles: Handles::default() })
+    }
 }
 
 impl Primary {

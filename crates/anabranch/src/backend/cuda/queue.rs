@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::builtin::Launcher;
-use super::context::{Context, Entered};
-use super::handles::Handles;
+use super::builtin::{Builtins, Launcher};
+use super::context::Context;
+use super::entered::Entered;
 use super::module::Function;
+use super::owned::Handles;
 use super::patience::{spin_while, wait_while};
 use super::primary::Home;
 use super::sys::driver::*;
@@ -206,6 +207,29 @@ impl Queue {
     }
 }
 
+impl Launcher for Queue {
+    type Function = Function;
+
+    fn kernels(&self) -> Outcome<&Builtins<Function>> {
+        self.context.builtins()
+    }
+
+    fn multiprocessors(&self) -> usize {
+        self.context.properties.multiprocessors
+    }
+
+    #[inline]
+    unsafe fn launch(
+        &self,
+        function: &Function,
+        grid: &Grid,
+        parameters: &[*const c_void],
+    ) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { Queue::launch(self, function, grid, parameters) }
+    }
+}
+
 impl Drop for Queue {
     fn drop(&mut self) {
         if let Ok(driver) = self.context.enter() {
@@ -218,7 +242,7 @@ impl Drop for Queue {
                     let _ = driver.cuStreamDestroy_v2(self.raw);
                 }
             }
-            std::mem::take(self.handles.get_mut()).give_back(self.home);
+            std::mem::take(self.handles.get_mut()).give_back(&self.home.spare);
         } else {
             std::mem::forget(std::mem::take(self.handles.get_mut()));
         }

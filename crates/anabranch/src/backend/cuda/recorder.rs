@@ -10,21 +10,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::context::Entered;
-use super::extended::HOPPER;
-use super::handles::Handles;
-use super::primary::{Green, Home};
+use super::entered::Entered;
+use super::primary::{Green, Home, Recorder};
+use super::properties::HOPPER;
 use super::sys::Handle;
 use super::sys::driver::*;
 use super::{Context, Queue, Template};
 use crate::backend::{self, Either};
 use crate::base::error::{ErrorKind, Outcome, unsupported};
-
-/// A stream that is only ever captured, with its handles of the libraries.
-pub(super) struct Recorder {
-    stream: Handle,
-    handles: Handles,
-}
 
 /// Where work is recorded.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,16 +43,6 @@ pub(super) struct Identity {
 pub(super) type Identities = SmallVec<[Identity; 2]>;
 
 impl Recorder {
-    /// The primary context is current, so that the thread goes back to it.
-    pub fn new(primary: &Entered, home: &Home) -> Outcome<Self> {
-        let driver = Entered::new(primary, home.raw)?;
-        // SAFETY: the call stores one handle.
-        let stream = Handle::new(|raw| unsafe {
-            driver.cuStreamCreateWithPriority(raw, CU_STREAM_NON_BLOCKING, 0)
-        })?;
-        Ok(Self { stream, handles: Handles::default() })
-    }
-
     fn lend<R>(
         &mut self,
         context: &Arc<Context>,

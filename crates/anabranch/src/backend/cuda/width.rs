@@ -1,21 +1,21 @@
 //! Bounds how many nodes of a graph are independent of each other.
 //!
 //! The driver's time to instantiate a graph grows with the square of that number, and a GPU runs far
-//! fewer kernels at once. So the nodes are threaded onto a bounded number of chains.
+//! fewer kernels at once. So the nodes are threaded onto a bounded number of branches.
 
-/// Up to this many chains cost the driver no more for each node than one does.
+/// Up to this many branches cost the driver no more for each node than one does.
 const MOST_CHAINS: usize = 256;
 
-/// Chains of nodes, in each of which every node follows the one before.
+/// Branches of nodes, in each of which every node follows the one before.
 #[derive(Default)]
-pub(super) struct Chains {
-    /// The last node of each chain.
+pub(super) struct Branches {
+    /// The last node of each branch.
     ends: std::collections::BTreeSet<usize>,
 }
 
-impl Chains {
+impl Branches {
     /// Adds the next node, and returns an earlier one that it must follow besides its predecessors.
-    /// That is the end of the chain that has not grown for the longest, if no chain can be started.
+    /// That is the end of the branch that has not grown for the longest, if no branch can be started.
     pub fn add(&mut self, node: usize, predecessors: &[usize]) -> Option<usize> {
         let continues = predecessors.iter().any(|before| self.ends.remove(before));
         self.ends.insert(node);
@@ -30,8 +30,8 @@ mod tests {
     #[test]
     fn only_a_graph_that_is_too_wide_gains_edges() {
         let added = |width: usize| {
-            let mut chains = Chains::default();
-            let add = |node: usize| chains.add(node, node.checked_sub(width).as_slice());
+            let mut branches = Branches::default();
+            let add = |node: usize| branches.add(node, node.checked_sub(width).as_slice());
             (0..10_000).map(add).collect::<Vec<_>>()
         };
         assert!(added(MOST_CHAINS).iter().all(Option::is_none));

@@ -1,6 +1,5 @@
 //! Where in the user's program an error or an operation comes from.
 
-
 use super::{Cause, Error, Outcome, Place, Result};
 
 /// A public call and the place in the user's program that made it.

@@ -14,6 +14,18 @@ use crate::runtime::User;
 
 /// The count of claims while the host, or the holder of a loan, may be writing.
 pub(super) const EXCLUSIVE: usize = usize::MAX;
+/// The same, for a guard that was taken through a shared reference.
+const WRITING: usize = EXCLUSIVE - 1;
+
+/// What the host does with a pinned array.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum HostUse {
+    Read,
+    /// The caller has the array by `&mut`, so no other guard is alive.
+    Write,
+    /// Other guards may be alive, in which case this one is refused.
+    WriteIfFree,
+}
 
 /// The host's claim on a pinned buffer. No conflicting work is unfinished while it lives.
 pub(crate) struct HostGuard<'a> {
@@ -29,25 +41,31 @@ impl HostGuard<'_> {
 
 impl Drop for HostGuard<'_> {
     fn drop(&mut self) {
-        self.buffer
-            .count_claims(|count| if count == EXCLUSIVE { 0 } else { count.saturating_sub(1) });
+        self.buffer.end_claim();
     }
 }
 
 impl Buffer {
     /// Claims a pinned buffer for the host, then waits for the conflicting work. To write, the caller
     /// must hold the only right to make such guards.
-    pub fn host_guard(&self, write: bool) -> Outcome<HostGuard<'_>> {
+    pub fn host_guard(&self, how: HostUse) -> Outcome<HostGuard<'_>> {
+        let write = how != HostUse::Read;
         self.device.check_caller()?;
         self.refuse_if_recorded(0..self.bytes, write)?;
         let address = self.address(User::Host)?;
         let mut state = self.state.lock();
-        // A guard that Rust's rules say cannot be alive now was forgotten, and no longer counts.
-        self.count_claims(|count| match count {
-            _ if write => EXCLUSIVE,
-            EXCLUSIVE => 1,
-            readers => (readers + 1).min(EXCLUSIVE - 1),
-        });
+        let claim = |count| match (how, count) {
+            // A guard that Rust's rules say cannot be alive now was forgotten, and no longer counts.
+            (HostUse::Write, _) => Some(EXCLUSIVE),
+            (HostUse::Read, EXCLUSIVE) => Some(1),
+            (HostUse::WriteIfFree, 0 | EXCLUSIVE) => Some(WRITING),
+            (HostUse::Read, _) if count < WRITING => Some((count + 1).min(WRITING - 1)),
+            _ => None,
+        };
+        // Acquire, because an earlier guard may have been another thread's.
+        self.claims
+            .fetch_update(Ordering::AcqRel, Ordering::Relaxed, claim)
+            .map_err(|_| self.refusal())?;
         let guard = HostGuard { buffer: self, address };
         let pending = self.pending_in(&mut state, 0..self.bytes, write);
         drop(state);
@@ -77,8 +95,8 @@ impl Buffer {
         matches!(self.source, Source::Foreign) || self.is_exposed.load(Ordering::Relaxed)
     }
 
-    pub fn end_loan(&self) {
-        self.count_claims(|count| if count == EXCLUSIVE { 0 } else { count.saturating_sub(1) });
+    pub fn end_claim(&self) {
+        self.count_claims(|count| if count >= WRITING { 0 } else { count.saturating_sub(1) });
     }
 
     /// Whether another thread could issue work that conflicts with a borrow of the buffer's array: by a
@@ -99,7 +117,7 @@ impl Buffer {
     #[inline(always)]
     pub(super) fn check_claims(&self, mode: Mode) -> Outcome {
         match (self.claims.load(Ordering::Acquire), mode) {
-            (0, _) | (..EXCLUSIVE, Mode::Read) | (_, Mode::Borrower) => Ok(()),
+            (0, _) | (..WRITING, Mode::Read) | (_, Mode::Borrower) => Ok(()),
             _ => Err(self.refusal()),
         }
     }

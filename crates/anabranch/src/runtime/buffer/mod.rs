@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use access::{Access, Mode, check_disjoint};
-pub(crate) use claims::HostGuard;
+pub(crate) use claims::{HostGuard, HostUse};
 pub(super) use ordering::stamp_accesses;
 pub(crate) use paging::{Choice, Paging, Selection};
 
@@ -270,7 +270,8 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let (address, state) = (self.address_if_any(), self.state.get_mut());
         if let Some(owner) = state.owner.take() {
-            let counted = Box::new((owner, self.device.owners.clone()));
+            let counted =
+                Box::new((owner, (!self.device.is_forked()).then(|| self.device.owners.add())));
             self.device.drop_after(state.history.outstanding(), counted);
         } else if address != 0
             && !matches!(self.source, Source::Foreign)

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::layout::Slot;
 use crate::base::error::Outcome;
-use crate::runtime::recording::{PagedUse, Step, Use};
+use crate::runtime::recording::{PagedUse, TapeStep, Use};
 use crate::runtime::{Access, Choice, Paging, Selection};
 
 pub(super) struct Footprint {
@@ -21,9 +21,9 @@ pub(super) struct Footprint {
 pub(super) type Choices = SmallVec<[Arc<Choice>; 2]>;
 
 impl Footprint {
-    pub fn new(steps: &[Step], slots: &[Slot], selections: Vec<Arc<Selection>>) -> Self {
+    pub fn new(steps: &[TapeStep], slots: &[Slot], selections: Vec<Arc<Selection>>) -> Self {
         let (mut ranges, mut paged) = (Vec::new(), Vec::new());
-        for (one, paging) in steps.iter().flat_map(Step::operands) {
+        for (one, paging) in steps.iter().flat_map(TapeStep::operands) {
             match (paging, &slots[one.buffer]) {
                 (Some(paging), _) => paged.push((one.clone(), paging)),
                 (None, Slot::Kept(_)) => ranges.push(one.clone()),

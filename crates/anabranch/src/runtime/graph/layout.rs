@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Arena;
 use super::schedule::{Aim, Extent, Schedule, schedule};
 use crate::base::error::{Call, ErrorKind, Outcome, invalid};
-use crate::runtime::recording::Step;
+use crate::runtime::recording::TapeStep;
 use crate::runtime::{ALIGNMENT, Buffer};
 
 /// What became of one of the tape's buffers.
@@ -28,7 +28,7 @@ impl Layout {
     pub fn new(
         origin: Call,
         buffers: &[Arc<Buffer>],
-        steps: &[Step],
+        steps: &[TapeStep],
         arena: &Arena,
         in_order: bool,
     ) -> Outcome<Self> {
@@ -68,7 +68,7 @@ impl Layout {
 }
 
 /// A buffer that no step uses is an empty temporary, which keeps nothing alive.
-fn slots(buffers: &[Arc<Buffer>], steps: &[Step]) -> Vec<Slot> {
+fn slots(buffers: &[Arc<Buffer>], steps: &[TapeStep]) -> Vec<Slot> {
     let mut used = vec![false; buffers.len()];
     steps.iter().flat_map(|step| &step.uses).for_each(|one| used[one.buffer] = true);
     let slot = |(buffer, used): (&Arc<Buffer>, bool)| match used {

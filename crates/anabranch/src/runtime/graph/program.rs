@@ -15,7 +15,7 @@ use crate::base::error::{Call, ErrorKind, Label, Outcome, Place};
 use crate::base::memory::Space;
 use crate::base::sync::{Mutex, Rank};
 use crate::order::Rule;
-use crate::runtime::recording::{Recording, Step, Tape, Use};
+use crate::runtime::recording::{Recording, Tape, TapeStep, Use};
 use crate::runtime::{Access, Buffer, StreamCore};
 
 pub(crate) struct Program {
@@ -23,7 +23,7 @@ pub(crate) struct Program {
     built: Mutex<Option<Built>>,
     /// The call that captured it.
     origin: Call,
-    steps: Vec<Step>,
+    steps: Vec<TapeStep>,
     schedule: Schedule,
     arena: Arc<Arena>,
     slots: Vec<Slot>,
@@ -44,7 +44,7 @@ impl Program {
     /// If `in_order`, each step follows the one before it, whatever they read and write.
     pub fn new(origin: Call, mut tape: Tape, arena: Arc<Arena>, in_order: bool) -> Outcome<Self> {
         let mut steps = std::mem::take(&mut tape.steps);
-        let lay_out = |steps: &[Step]| {
+        let lay_out = |steps: &[TapeStep]| {
             let building = &arena.device().lanes().graph_building;
             building.on(|| Layout::new(origin, &tape.buffers, steps, &arena, in_order))
         };
@@ -109,10 +109,8 @@ impl Program {
     pub fn replay(&self, call: Call, stream: &StreamCore) -> Outcome {
         stream.device().check_owns("graph", self.arena.device())?;
         if let Some(recording) = stream.recording() {
-            stream.device().check_caller()?;
             return self.record_steps(stream, &recording);
         }
-        stream.device().check_usable()?;
         let choices = self.footprint.choices();
         let pagings = self.footprint.pagings(&self.slots, &choices)?;
         let (executable, arena) = self.executable(choices)?;
@@ -203,7 +201,7 @@ impl Program {
 }
 
 /// The step's operation, whose paged arguments have the blocks of `choices` if there are any.
-fn with_blocks<'a>(step: &'a Step, choices: &Choices) -> Cow<'a, Operation> {
+fn with_blocks<'a>(step: &'a TapeStep, choices: &Choices) -> Cow<'a, Operation> {
     let mut operation = Cow::Borrowed(&step.operation);
     for &(operand, paged) in &step.paged {
         let Some(choice) = choices.get(paged.selection) else { continue };

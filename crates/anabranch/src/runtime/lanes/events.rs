@@ -88,7 +88,7 @@ impl Lane {
             *spare = Some(self.another_event()?);
         };
         let mut ring = self.events.lock();
-        super::guard::add(&self.event_records, 1);
+        super::guard::add(&self.counts.event_records, 1);
         if ring.len() % BATCH == BATCH - 1 {
             self.poll_middle_event(&ring);
         }
@@ -155,7 +155,7 @@ impl Lane {
     /// that is issuing here. If there is such a thread, it records the event when it is done.
     pub(super) fn request_event(&self) -> Outcome {
         let Some(_alone) = self.try_alone() else {
-            self.event_wanted.store(true, Ordering::Relaxed);
+            self.progress.event_wanted.store(true, Ordering::Relaxed);
             return Ok(());
         };
         self.event_after(self.enqueued()).map(drop)

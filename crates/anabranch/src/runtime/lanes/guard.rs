@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
-use super::{Answer, Kind, Lane, Lanes, Offer, RecordedEvent};
+use super::progress::Stage;
+use super::{Answer, Lane, Lanes, Offer, RecordedEvent};
 use crate::base::error::{Cause, Outcome};
 use crate::base::sync::{AtomicU64, MutexGuard};
 use crate::order::{Clock, Rule, Stamp, Stamps};
@@ -42,8 +43,8 @@ impl Lanes {
             state.active = true;
             self.activate()?;
         }
-        if lane.is_awaited.load(Ordering::Relaxed) {
-            lane.is_awaited.store(false, Ordering::Relaxed);
+        if lane.progress.is_awaited.load(Ordering::Relaxed) {
+            lane.progress.is_awaited.store(false, Ordering::Relaxed);
             let last = lane.enqueued();
             if lane.finished() < last {
                 lane.event_after(last)?;
@@ -135,7 +136,7 @@ impl SubmitGuard<'_> {
         for (need, recorded) in &events {
             if !clock.covers(*need) {
                 self.lane.queue.wait((**recorded).as_ref())?;
-                add(&self.lane.waits, 1);
+                add(&self.lane.counts.waits, 1);
                 clock.follow(Stamp { number: recorded.number, ..*need }, &recorded.clock);
                 waited_for(*need);
             }
@@ -187,30 +188,15 @@ impl SubmitGuard<'_> {
 
     /// Has the next operation record an event before it, unless this one is known to have finished by then.
     pub fn expect_host_to_wait(&mut self) {
-        self.lane.is_awaited.store(true, Ordering::Relaxed);
+        self.lane.progress.is_awaited.store(true, Ordering::Relaxed);
     }
 
-    /// Lets others wait for the operation, and records an event after it if any is likely to.
-    /// Reading a stale flag here is harmless: an event that turns out to be missing is recorded late.
+    /// Lets others wait for the operation, which has been enqueued.
     #[inline(always)]
     pub fn finish(mut self, touches_host: bool) -> Outcome {
-        let (lanes, lane) = (self.lanes, self.lane);
-        let wanted = lanes.is_shared()
-            || lane.kind == Kind::Borrowed
-            || lane.event_wanted.load(Ordering::Relaxed)
-            || (touches_host && lane.host_overlaps.load(Ordering::Relaxed));
-        let recorded = if wanted { self.record_event() } else { Ok(()) };
-        lane.enqueued.store(self.stamp.number, Ordering::Release);
-        lane.issued.store(self.stamp.number, Ordering::Release);
-        recorded
-    }
-
-    #[inline]
-    fn record_event(&mut self) -> Outcome {
         let State { clock, spare_event, .. } = &mut *self.state;
-        self.lane.event_wanted.store(false, Ordering::Relaxed);
-        clock.forget(|stamp| self.lanes.is_finished(stamp));
-        self.lane.record_event(self.stamp.number, clock, spare_event)
+        let stage = Stage::Enqueued { clock, spare_event, touches_host };
+        self.lanes.publish(self.lane, self.stamp.number, stage)
     }
 }
 

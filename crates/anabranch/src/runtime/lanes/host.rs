@@ -34,7 +34,7 @@ impl Lanes {
             let lane = self.lane(lane);
             let mut witness = lane.witness(number)?;
             if matches!(witness, Witness::Queue) {
-                lane.is_awaited.store(true, Ordering::Relaxed);
+                lane.progress.is_awaited.store(true, Ordering::Relaxed);
                 // An operation that may block is on the queue before it counts as enqueued, but its
                 // thread has recorded an event by then.
                 let is_last = || lane.enqueued() == number && lane.recorded_event(number).is_none();
@@ -47,7 +47,7 @@ impl Lanes {
                 Witness::Queue => {}
                 Witness::Event(recorded) => (**recorded).as_ref().synchronize()?,
             }
-            lane.host_waits.fetch_add(1, Ordering::Relaxed);
+            lane.counts.host_waits.fetch_add(1, Ordering::Relaxed);
             self.learn(lane, number, &witness);
         }
         self.timers.collect();
@@ -135,7 +135,7 @@ impl Lane {
             if self.queue.is_idle()? {
                 self.set_finished(latest);
             } else {
-                self.host_overlaps.store(true, Ordering::Relaxed);
+                self.progress.host_overlaps.store(true, Ordering::Relaxed);
             }
         }
         Ok(self.event_after(number)?.map_or(Witness::Known, Witness::Event))

@@ -1,8 +1,7 @@
 //! Joins the plain data of [`order`](crate::order) to real queues.
 //!
-//! A [`Lane`] is a queue that numbers its operations. An operation is first *stamped*, then
-//! *issued*, then *enqueued*, and at last known to have *finished*. It is enqueued as it is issued,
-//! unless the lane's [`batch`] holds it. Whoever needs it before then demands it.
+//! A [`Lane`] is a queue that numbers its operations, and [`progress`] says how far they have come. An operation
+//! is enqueued as it is issued, unless the lane's [`batch`] holds it back for an automatic graph.
 //!
 //! To wait for an operation, a lane or the host needs an event that was recorded after it. While only
 //! one lane of a device has had work, events are recorded on demand, and before an operation that may
@@ -13,6 +12,7 @@ mod batch;
 mod events;
 mod guard;
 mod host;
+mod progress;
 mod reuse;
 
 use std::sync::Arc;
@@ -73,22 +73,13 @@ pub(crate) struct Lane {
     batches: AtomicBool,
     /// Whether other code has been given the queue's handle since the stream was made.
     is_lent: AtomicBool,
-    /// The number of the last operation that has been issued.
-    issued: AtomicU64,
-    /// The number of the last operation that the host or another lane has asked for.
-    demanded: AtomicU64,
-    /// The number of the last operation that has been enqueued.
-    enqueued: AtomicU64,
-    /// The number of the last operation that the host knows to have finished.
-    finished: AtomicU64,
-    /// Asks the thread that is issuing here to record an event after its operation.
-    event_wanted: AtomicBool,
-    /// Set when the host polls the queue itself, and after a download. Whoever issues next first records
-    /// an event, to which the host can turn, so that its wait does not last through later work.
-    is_awaited: AtomicBool,
-    /// Set once the host has waited for an operation with others queued behind it. The host is then
-    /// a consumer like any other, so operations on pinned memory leave events even on a lone lane.
-    host_overlaps: AtomicBool,
+    progress: progress::Progress,
+    counts: Counts,
+}
+
+/// A lane's part of the [`Counters`].
+#[derive(Default)]
+struct Counts {
     waits: AtomicU64,
     event_records: AtomicU64,
     host_waits: AtomicU64,
@@ -120,30 +111,9 @@ impl Lane {
         self.batches.load(Ordering::Relaxed) && !self.is_lent.load(Ordering::Relaxed)
     }
 
-    /// The last operation that has been issued.
-    #[inline]
-    pub(super) fn latest(&self) -> Stamp {
-        Stamp { lane: self.index, number: self.issued.load(Ordering::Acquire) }
-    }
-
-    #[inline]
-    fn enqueued(&self) -> u64 {
-        self.enqueued.load(Ordering::Acquire)
-    }
-
     /// Keeps other threads from enqueuing, unless one is doing so now and may be blocked.
     fn try_alone(&self) -> Option<impl Sized> {
         self.state.try_lock().and_then(|state| Some((self.batch.try_lock()?, state)))
-    }
-
-    /// Acquire, because whoever learns that work has finished may go on to touch its memory.
-    #[inline]
-    fn finished(&self) -> u64 {
-        self.finished.load(Ordering::Acquire)
-    }
-
-    fn set_finished(&self, number: u64) {
-        self.finished.fetch_max(number, Ordering::Release);
     }
 }
 
@@ -266,15 +236,15 @@ impl Lanes {
         };
         for (_, lane) in &self.all {
             sum.operations += lane.latest().number;
-            sum.waits += lane.waits.load(Ordering::Relaxed);
-            sum.event_records += lane.event_records.load(Ordering::Relaxed);
-            sum.host_waits += lane.host_waits.load(Ordering::Relaxed);
+            sum.waits += lane.counts.waits.load(Ordering::Relaxed);
+            sum.event_records += lane.counts.event_records.load(Ordering::Relaxed);
+            sum.host_waits += lane.counts.host_waits.load(Ordering::Relaxed);
             sum.streams += 1;
-            let replayed = lane.replayed.load(Ordering::Relaxed);
+            let replayed = lane.counts.replayed.load(Ordering::Relaxed);
             sum.eager += lane.enqueued().saturating_sub(replayed);
             sum.replayed += replayed;
-            sum.patched += lane.patched.load(Ordering::Relaxed);
-            sum.graphs_built += lane.graphs_built.load(Ordering::Relaxed);
+            sum.patched += lane.counts.patched.load(Ordering::Relaxed);
+            sum.graphs_built += lane.counts.graphs_built.load(Ordering::Relaxed);
         }
         sum
     }
@@ -296,19 +266,8 @@ impl Lanes {
                 batch: Mutex::new(Rank::Batch, batch::Batch::default()),
                 batches: AtomicBool::new(false),
                 is_lent: AtomicBool::new(false),
-                issued: AtomicU64::new(0),
-                demanded: AtomicU64::new(0),
-                enqueued: AtomicU64::new(0),
-                finished: AtomicU64::new(0),
-                event_wanted: AtomicBool::new(false),
-                is_awaited: AtomicBool::new(false),
-                host_overlaps: AtomicBool::new(false),
-                waits: AtomicU64::new(0),
-                event_records: AtomicU64::new(0),
-                host_waits: AtomicU64::new(0),
-                replayed: AtomicU64::new(0),
-                patched: AtomicU64::new(0),
-                graphs_built: AtomicU64::new(0),
+                progress: progress::Progress::default(),
+                counts: Counts::default(),
             })
         });
         &self.all[index]

@@ -45,7 +45,6 @@ impl Lanes {
     /// A lane for a new stream. An unused one is taken if its old work cannot delay the new: that
     /// work has finished, or `parent`, which the new stream is about to follow, has waited for it.
     pub fn acquire(&self, kind: Kind, parent: Option<&Lane>, name: &str) -> Outcome<Arc<Lane>> {
-        self.check_caller()?;
         let lane = match self.take_unused(kind, parent, false) {
             Some(lane) => lane,
             None => {
@@ -128,7 +127,6 @@ impl Lanes {
     /// # Safety
     /// `raw` is a stream whenever an operation is issued there, and until an event follows that.
     pub unsafe fn borrow(&self, raw: *mut c_void) -> Outcome<Arc<Lane>> {
-        self.check_caller()?;
         // SAFETY: the caller's promise, and dropping the lanes waits for this one's last event.
         let queue = unsafe { self.backend.borrow_queue(raw)? };
         Ok(self.lane_of_handle(queue.raw_stream()?.addr(), queue))

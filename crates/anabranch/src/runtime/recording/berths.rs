@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::lineage::Lineage;
-use super::{Recording, Step, Tape, Use};
+use super::{Recording, Tape, TapeStep, Use};
 use crate::backend::Operation;
 use crate::base::error::{ErrorKind, Outcome};
 use crate::order::Stamp;
@@ -180,7 +180,7 @@ impl Tape {
             return;
         }
         for mut step in std::mem::take(&mut self.steps) {
-            let copy = |from: &Use, to: &Use| Step {
+            let copy = |from: &Use, to: &Use| TapeStep {
                 name: "copy".into(),
                 location: step.location,
                 operation: Operation::Copy {

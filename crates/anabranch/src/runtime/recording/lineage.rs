@@ -3,7 +3,7 @@
 //! This only chooses among berths that are all correct, since the schedule adds any edge that sharing
 //! one needs. So it looks at whole buffers, and only a little way back.
 
-use super::Step;
+use super::TapeStep;
 
 /// Bit `n` stands for the step `n + 1` before.
 type Recent = u128;
@@ -40,7 +40,7 @@ impl Position {
 
 impl Lineage {
     /// Takes in the steps that are new since the last call.
-    pub fn catch_up(&mut self, steps: &[Step], buffers: usize) {
+    pub fn catch_up(&mut self, steps: &[TapeStep], buffers: usize) {
         self.lives.resize(buffers, None);
         for (number, step) in steps.iter().enumerate().skip(self.ancestors.len()) {
             let uses = step.uses.iter().map(|one| (one.buffer, one.write));

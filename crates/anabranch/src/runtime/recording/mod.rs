@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use forks::Forks;
-pub(super) use tape::{PagedUse, Step, Tape, Use};
+pub(super) use tape::{PagedUse, Tape, TapeStep, Use};
 
 use super::{Access, Arena, Buffer, DeviceCore, Payload, Role, StreamCore, Submission};
 use crate::backend::{Operation, Shared};
@@ -82,7 +82,6 @@ pub(crate) fn record<R>(arena: &Arena, body: impl FnOnce(StreamCore) -> R) -> Ou
     }
 
     let device = arena.device();
-    device.check_caller()?;
     let mut tape = Tape::default();
     arena.berth_blocks().iter().for_each(|block| tape.berths.add_block(block));
     let (is_open, tape) = (AtomicBool::new(true), Mutex::new(Rank::Leaf, Some(tape)));
@@ -150,7 +149,6 @@ impl Recording {
         code: &dyn Fn(&Submission) -> Outcome,
         accesses: &[Access],
     ) -> Outcome<(Operation, Vec<Arc<Buffer>>, Vec<bool>)> {
-        stream.device.check_usable()?;
         let (scratch, berthed) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
         let address = |buffer: &Arc<Buffer>| {
             let (address, is_berth) = self.address_for_code(buffer, accesses, stream.user())?;
@@ -239,7 +237,6 @@ impl StreamCore {
     /// Makes this stream a fork of a capture. Fails if that has ended or is another device's, or if
     /// this stream is in another capture.
     pub fn fork_from(&self, recording: &Arc<Recording>) -> Outcome {
-        self.device.check_caller()?;
         // A join must not make forks of the other handles to the capture's own stream.
         let is_member = |own| Arc::ptr_eq(own, recording) && own.is_open();
         if matches!(&self.membership, Membership::Of(own) if is_member(own)) {

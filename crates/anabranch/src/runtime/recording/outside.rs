@@ -51,7 +51,7 @@ impl Accesses {
 impl Outside {
     fn label(&self, operation: usize) -> Label<'_> {
         let (name, location) = &self.operations[operation];
-        Label { name, location }
+        Label { name, location: *location }
     }
 }
 

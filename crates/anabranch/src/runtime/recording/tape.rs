@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::berths::Berths;
 use super::outside::Outside;
 use crate::backend::Operation;
-use crate::base::error::{Label, Outcome, invalid, Place};
+use crate::base::error::{Label, Outcome, Place, invalid};
 use crate::runtime::{Access, Buffer, Choice, Mode, Paging, Selection};
 
 /// The operations of a capture, in the order in which they were issued.
 #[derive(Default)]
 pub(crate) struct Tape {
-    pub(in crate::runtime) steps: Vec<Step>,
+    pub(in crate::runtime) steps: Vec<TapeStep>,
     /// Each buffer once, so that its reference count tells whether anyone else still has it.
     pub(in crate::runtime) buffers: Vec<Arc<Buffer>>,
     /// The place of each buffer in that list, by its address.
@@ -28,7 +28,7 @@ pub(crate) struct Tape {
     pub(super) outside: Outside,
 }
 
-pub(in crate::runtime) struct Step {
+pub(in crate::runtime) struct TapeStep {
     pub name: Box<str>,
     pub location: Place,
     pub operation: Operation,
@@ -82,7 +82,7 @@ impl Tape {
             let (buffer, write) = (self.place(access.buffer), access.is_write());
             uses.push(Use { buffer, range: access.range, write });
         }
-        self.steps.push(Step { name: name.into(), location, operation, uses, paged, berthed });
+        self.steps.push(TapeStep { name: name.into(), location, operation, uses, paged, berthed });
         Ok(())
     }
 
@@ -104,7 +104,7 @@ impl Tape {
     }
 }
 
-impl Step {
+impl TapeStep {
     /// Each use, with its paging if it has any.
     pub fn operands(&self) -> impl Iterator<Item = (&Use, Option<PagedUse>)> {
         let mut paged = self.paged.iter().peekable();

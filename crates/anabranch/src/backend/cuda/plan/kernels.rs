@@ -1,7 +1,6 @@
 //! The kernels of `kernels/plain.cu` and `kernels/attention.cu`, and what they can be launched on.
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
 
 use crate::backend::Work;
 use crate::backend::cuda::{Context, Function, Launcher, Queue};
@@ -49,9 +48,6 @@ impl Kernel {
             .map_or((0, self as usize), |place| (1, place))
     }
 }
-
-/// The functions of each module.
-pub(in crate::backend::cuda) type Kernels = [OnceLock<Vec<Function>>; 2];
 
 impl Context {
     /// Loads all the kernels that a plan for `work` may use, which may wait for all streams.

@@ -24,11 +24,9 @@ mod tests;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub(super) use kernels::Kernels as PlainKernels;
-pub(super) use own::Loaded as OwnKernels;
 pub(crate) use planner::Planner;
 
-use super::handles::Owned;
+use super::owned::Owned;
 use super::{Context, Queue};
 use crate::backend::Work;
 use crate::backend::gates::wait_for_gates;
@@ -37,7 +35,7 @@ use crate::base::error::{ErrorKind, Outcome};
 use own::Own;
 use stages::Stages;
 
-pub(crate) struct Plan {
+pub(crate) struct GpuPlan {
     request: PlanRequest,
     method: Method,
     has_run: AtomicBool,
@@ -69,7 +67,7 @@ impl Routine {
     }
 }
 
-impl Plan {
+impl GpuPlan {
     fn new(context: &Arc<Context>, request: &PlanRequest, method: Method) -> Self {
         Self {
             request: *request,
@@ -159,7 +157,7 @@ impl Plan {
     }
 }
 
-impl Drop for Plan {
+impl Drop for GpuPlan {
     fn drop(&mut self) {
         // A cuDNN plan may own a module, whose kernels may still be queued.
         if let Method::Library(_, Routine::Cudnn(routine)) =

@@ -1,9 +1,8 @@
 //! Our routines for tensor cores. They need no search and no probe, so a new shape costs next to nothing.
 
-use std::sync::OnceLock;
-
 use super::attention::tiled::Tiles;
 use super::short;
+use crate::backend::cuda::module::OWN_MODULES;
 use crate::backend::cuda::{Context, Function, Launcher};
 use crate::backend::library::PlanArguments;
 use crate::backend::{Problem, Work};
@@ -12,7 +11,7 @@ use crate::base::shape::ElementKind;
 
 /// Shipped PTX, in which 16-bit numbers are `bf16`. The driver compiles each only when it is needed. Those
 /// for attention are in the order of its [size classes](Tiles::size_class).
-const MODULES: [&str; 8] = [
+const MODULES: [&str; OWN_MODULES] = [
     include_str!("../kernels/short.ptx"),
     include_str!("../kernels/tiled_1_128.ptx"),
     include_str!("../kernels/tiled_1_256.ptx"),
@@ -22,9 +21,6 @@ const MODULES: [&str; 8] = [
     include_str!("../kernels/tiled_4_128.ptx"),
     include_str!("../kernels/tiled_4_256.ptx"),
 ];
-
-/// The two kernels of each module, as it is shipped and for `f16`.
-pub(in crate::backend::cuda) type Loaded = [[OnceLock<[Function; 2]>; 2]; MODULES.len()];
 
 pub(crate) struct Own {
     kernels: [Function; 2],

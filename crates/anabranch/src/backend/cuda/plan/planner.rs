@@ -9,7 +9,7 @@ use std::sync::Arc;
 use lru::LruCache;
 use parking_lot::{Condvar, Mutex};
 
-use super::Plan;
+use super::GpuPlan;
 use super::choices::Choices;
 use super::classes::Classes;
 use super::search::{Effort, Found, Search};
@@ -75,7 +75,7 @@ impl Planner {
     }
 
     /// The request's plan, if it is in the cache.
-    pub fn known(&self, request: &PlanRequest) -> Option<Arc<Plan>> {
+    pub fn known(&self, request: &PlanRequest) -> Option<Arc<GpuPlan>> {
         self.cache(request).lock().get(request).map(|found| found.plan.clone())
     }
 
@@ -87,7 +87,7 @@ impl Planner {
         request: &PlanRequest,
         occasion: Occasion,
         scratch: &dyn Scratch,
-    ) -> Outcome<Arc<Plan>> {
+    ) -> Outcome<Arc<GpuPlan>> {
         let tunes = request.is_tuned_on(occasion);
         let _turn = tunes.then(|| self.turn(request));
         let search = Search::new(queue, request, scratch, &self.classes, &self.stopwatch);

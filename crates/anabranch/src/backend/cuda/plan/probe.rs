@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::Plan;
+use super::GpuPlan;
 use super::sample::{GUARD, Sample};
 use crate::backend::cuda::{Graph, Place, Queue};
 use crate::backend::library::{Lent, PlanArguments};
@@ -26,7 +26,7 @@ pub(super) struct Probe<'a> {
 /// A probe with a workspace for one plan.
 pub(super) struct Trial<'a> {
     probe: &'a Probe<'a>,
-    plan: &'a Plan,
+    plan: &'a GpuPlan,
     workspace: Lent,
 }
 
@@ -52,11 +52,11 @@ impl<'a> Probe<'a> {
     /// `enqueue` may execute `plan`, and touch only the memory of the probe and of a trial.
     fn task(
         &'a self,
-        plan: Option<&Plan>,
+        plan: Option<&GpuPlan>,
         enqueue: &'a dyn Fn(&Queue) -> Outcome,
     ) -> Outcome<Task<'a>> {
         let (context, mut graph) = (&self.queue.context, None);
-        if plan.map_or(context.green.is_some(), Plan::can_be_recorded) {
+        if plan.map_or(context.green.is_some(), GpuPlan::can_be_recorded) {
             match context.record(Place::Green, |queue| enqueue(queue.0.cuda()?)) {
                 Ok(template) => graph = Some(template.instantiate()?),
                 Err(cause) if !context.may_be_due_to_green(&cause) => return Err(cause),
@@ -67,7 +67,7 @@ impl<'a> Probe<'a> {
     }
 
     /// `None` if memory is short.
-    pub fn trial(&'a self, plan: &'a Plan, scratch: &dyn Scratch) -> Outcome<Option<Trial<'a>>> {
+    pub fn trial(&'a self, plan: &'a GpuPlan, scratch: &dyn Scratch) -> Outcome<Option<Trial<'a>>> {
         let workspace = scratch.take(plan.workspace_bytes().next_multiple_of(256) + GUARD)?;
         Ok(workspace.map(|workspace| Trial { probe: self, plan, workspace }))
     }

@@ -14,7 +14,7 @@ use super::refusal::unless_refused;
 use super::sample::Sample;
 use super::sources::{Candidate, SOURCES, Source, is_trusted};
 use super::stages::{Route, could_round_early};
-use super::{Method, Plan};
+use super::{GpuPlan, Method};
 use crate::backend::cuda::{Context, Queue, libraries};
 use crate::backend::library::PlanRequest;
 use crate::backend::{Scratch, Work};
@@ -44,7 +44,7 @@ pub(super) enum Effort {
 
 #[derive(Clone)]
 pub(super) struct Found {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<GpuPlan>,
     pub choice: Choice,
     /// Whether it was timed against others, in this run or an earlier one.
     pub is_tuned: bool,
@@ -101,7 +101,7 @@ impl<'a> Search<'a> {
     fn own(&self, has_workspace: bool) -> Outcome<Option<Found>> {
         let context = &self.queue.context;
         Ok(Own::new(context, &self.request.problem, has_workspace)?.map(|own| Found {
-            plan: Arc::new(Plan::new(context, self.request, Method::Own(own))),
+            plan: Arc::new(GpuPlan::new(context, self.request, Method::Own(own))),
             choice: Choice::Own { has_workspace },
             is_tuned: false,
             is_deterministic: true,
@@ -196,7 +196,7 @@ impl<'a> Search<'a> {
 
     fn plain(&self) -> Found {
         log::debug!("the plain routine takes {:?}", self.request);
-        let plan = Arc::new(Plan::new(&self.queue.context, self.request, Method::Plain));
+        let plan = Arc::new(GpuPlan::new(&self.queue.context, self.request, Method::Plain));
         Found { plan, choice: Choice::Plain, is_tuned: false, is_deterministic: true }
     }
 
@@ -392,7 +392,7 @@ impl<'a> Search<'a> {
     fn try_out<R>(
         &self,
         probe: &Probe,
-        plan: &Plan,
+        plan: &GpuPlan,
         test: impl Fn(&Trial) -> Outcome<R>,
     ) -> Outcome<Option<R>> {
         let Some(trial) = probe.trial(plan, self.scratch)? else {

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::choices::Listing;
 use super::classes::{Class, Classes, bucket};
 use super::stages::{FEWEST_TO_PROVE, Route, Stages};
-use super::{Method, Plan, Routine, attention, conv, engine, matmul};
+use super::{GpuPlan, Method, Routine, attention, conv, engine, matmul};
 use crate::backend::cuda::Queue;
 use crate::backend::cuda::sys::cudnn::{
     CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_B, CUDNN_HEUR_MODE_FALLBACK,
@@ -215,7 +215,7 @@ impl Candidate {
     }
 
     /// `None` if it does not suit the problem, or the plan would need too large a workspace.
-    pub fn build(&self, queue: &Queue, request: &PlanRequest) -> Outcome<Option<Plan>> {
+    pub fn build(&self, queue: &Queue, request: &PlanRequest) -> Outcome<Option<GpuPlan>> {
         let _loading = wait_for_gates()?;
         let routine = match &self.suggestion {
             Suggestion::Matmul(routine) if self.of_bucket => {
@@ -230,7 +230,7 @@ impl Candidate {
             }
         };
         let is_modest = routine.workspace_bytes() <= WORKSPACE.max(2 * self.stages.inner.bytes());
-        let plan = Plan::new(&queue.context, request, Method::Library(self.stages, routine));
+        let plan = GpuPlan::new(&queue.context, request, Method::Library(self.stages, routine));
         Ok(is_modest.then_some(plan))
     }
 }

@@ -1,42 +1,42 @@
 //! Which nodes a node already comes after, in a bounded amount of memory for each node.
 //!
 //! Recent nodes are known exactly, from a window of bits. For older ones, the graph is divided into
-//! *chains*, in which each node comes after the one before it. A node remembers how far along a few
-//! long chains its ancestors reach. An ancestor may be missed, which costs a needless edge, but none
+//! *strands*, in which each node comes after the one before it. A node remembers how far along a few
+//! long strands its ancestors reach. An ancestor may be missed, which costs a needless edge, but none
 //! is ever invented.
 
 use smallvec::SmallVec;
 
 /// The length of the window, in words of 64 nodes.
 const WORDS: usize = 32;
-/// How many chains a node remembers.
+/// How many strands a node remembers.
 const CHAINS: usize = 16;
 
 /// The ancestors of every node so far.
 #[derive(Default)]
 pub(super) struct Ancestry {
     nodes: Vec<Node>,
-    chains: Vec<Chain>,
+    strands: Vec<Strand>,
 }
 
 #[derive(Default)]
-struct Chain {
+struct Strand {
     len: usize,
-    /// The last node that needed any of this chain, and the furthest position that it needed.
+    /// The last node that needed any of this strand, and the furthest position that it needed.
     needed: Option<(usize, usize)>,
 }
 
 struct Node {
     ancestors: Ancestors,
     link: Link,
-    /// A node on a short chain is soon forgotten, but its successor may be on a long one.
+    /// A node on a short strand is soon forgotten, but its successor may be on a long one.
     first_successor: Option<usize>,
 }
 
-/// A node's place in its chain.
+/// A node's place in its strand.
 #[derive(Clone, Copy)]
 struct Link {
-    chain: usize,
+    strand: usize,
     position: usize,
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Ancestors {
     node: usize,
     /// Node `n` is bit `n % 64` of word `n / 64 % WORDS`.
     window: [u64; WORDS],
-    /// The last ancestor in each of the chains along which they reach furthest.
+    /// The last ancestor in each of the strands along which they reach furthest.
     furthest: SmallVec<[Link; 2]>,
 }
 
@@ -106,38 +106,38 @@ impl Ancestry {
         SmallVec::from_slice(&needs)
     }
 
-    /// Whether the next node has already needed a node further along the chain of `need`, or of its
-    /// first successor. This finds what a node that joins very many chains could not remember.
+    /// Whether the next node has already needed a node further along the strand of `need`, or of its
+    /// first successor. This finds what a node that joins very many strands could not remember.
     fn is_implied_by_later_need(&self, need: usize) -> bool {
         let is_passed = |node: usize| {
-            let Link { chain, position } = self.nodes[node].link;
-            let needed = self.chains[chain].needed;
+            let Link { strand, position } = self.nodes[node].link;
+            let needed = self.strands[strand].needed;
             needed.is_some_and(|(by, furthest)| by == self.nodes.len() && furthest >= position)
         };
         is_passed(need) || self.nodes[need].first_successor.is_some_and(is_passed)
     }
 
-    /// Notes on its chain that the next node comes after `need`.
+    /// Notes on its strand that the next node comes after `need`.
     fn note_need(&mut self, need: usize) {
-        let Link { chain, position } = self.nodes[need].link;
-        let needed = &mut self.chains[chain].needed;
+        let Link { strand, position } = self.nodes[need].link;
+        let needed = &mut self.strands[strand].needed;
         *needed = Some((self.nodes.len(), position)).max(*needed);
     }
 
-    /// Lengthens the longest chain whose last node is an ancestor, or else starts a new one.
+    /// Lengthens the longest strand whose last node is an ancestor, or else starts a new one.
     fn append_to_chain(&mut self, ancestors: &Ancestors, predecessors: &[usize]) -> Link {
-        // A young chain may be too short to be remembered, and can grow only through a direct edge.
+        // A young strand may be too short to be remembered, and can grow only through a direct edge.
         let direct = predecessors.iter().map(|&node| &self.nodes[node].link);
-        let is_last = |link: &&Link| link.position + 1 == self.chains[link.chain].len;
+        let is_last = |link: &&Link| link.position + 1 == self.strands[link.strand].len;
         let ends = ancestors.furthest.iter().chain(direct).filter(is_last);
-        let longest = ends.max_by_key(|link| link.position).map(|link| link.chain);
-        let chain = longest.unwrap_or_else(|| {
-            self.chains.push(Chain::default());
-            self.chains.len() - 1
+        let longest = ends.max_by_key(|link| link.position).map(|link| link.strand);
+        let strand = longest.unwrap_or_else(|| {
+            self.strands.push(Strand::default());
+            self.strands.len() - 1
         });
-        let position = self.chains[chain].len;
-        self.chains[chain].len += 1;
-        Link { chain, position }
+        let position = self.strands[strand].len;
+        self.strands[strand].len += 1;
+        Link { strand, position }
     }
 }
 
@@ -152,12 +152,14 @@ impl Ancestors {
     }
 
     fn has_reached(&self, link: Link) -> bool {
-        self.furthest.iter().any(|held| held.chain == link.chain && held.position >= link.position)
+        self.furthest
+            .iter()
+            .any(|held| held.strand == link.strand && held.position >= link.position)
     }
 
     /// Notes an ancestor's link. If there is no room, it competes with the least advanced one.
     fn reach(&mut self, link: Link) {
-        let same_chain = self.furthest.iter().position(|held| held.chain == link.chain);
+        let same_chain = self.furthest.iter().position(|held| held.strand == link.strand);
         let rival = match same_chain {
             Some(at) => self.furthest.get_mut(at),
             None if self.furthest.len() < CHAINS => return self.furthest.push(link),

@@ -19,6 +19,7 @@ pub(super) use chains::Chains;
 pub(in crate::runtime) use flusher::Flusher;
 
 use super::guard::add;
+use super::progress::Stage;
 use super::{Lane, Lanes, RecordedEvent};
 use crate::backend::{Operation, Step, Unmarked};
 use crate::base::sync::{MutexGuard, poll_until};
@@ -117,8 +118,8 @@ impl Lane {
     /// will have to in a later pass, when it is held. A note that a race loses only costs such a pass.
     #[inline]
     fn note_demand(&self, number: u64) -> bool {
-        if self.demanded.load(Ordering::Relaxed) < number {
-            self.demanded.store(number, Ordering::Relaxed);
+        if self.progress.demanded.load(Ordering::Relaxed) < number {
+            self.progress.demanded.store(number, Ordering::Relaxed);
         }
         if (self.finished() + 1..self.latest().number).contains(&number)
             && self.batches()
@@ -148,7 +149,7 @@ impl Batcher<'_> {
     pub unsafe fn offer(&mut self, offer: Offer, number: u64, clock: &Clock) -> Answer {
         let (lanes, lane) = (self.lanes, self.lane);
         if self.batch.runs.is_complete()
-            || lane.demanded.load(Ordering::Relaxed) >= self.batch.first
+            || lane.progress.demanded.load(Ordering::Relaxed) >= self.batch.first
         {
             self.end_run();
         }
@@ -172,7 +173,7 @@ impl Batcher<'_> {
         }
         let (operation, addresses) = (offer.operation.clone(), offer.addresses.into());
         self.batch.held.push(Step { operation, addresses, unmarked: offer.unmarked.into() });
-        lane.issued.store(number, Ordering::Release);
+        let _ = lanes.publish(lane, number, Stage::Held);
         if self.batch.runs.is_complete() {
             self.end_run();
         }
@@ -259,10 +260,10 @@ impl Batcher<'_> {
             Ok(replayed) => {
                 if let Some(prepared) = prepared.filter(|_| replayed) {
                     launches = cost;
-                    add(&lane.replayed, count);
+                    add(&lane.counts.replayed, count);
                     match prepared.patched {
-                        Some(patched) => add(&lane.patched, patched as u64),
-                        None => add(&lane.graphs_built, 1),
+                        Some(patched) => add(&lane.counts.patched, patched as u64),
+                        None => add(&lane.counts.graphs_built, 1),
                     }
                 }
             }
@@ -271,11 +272,9 @@ impl Batcher<'_> {
         }
         let held_for = at - batch.since.unwrap_or(at);
         batch.runs.pace.note_sending(pace::Sent { at, held_for, launches, level });
-        let last = lane.latest().number;
-        if lanes.is_shared() || lane.event_wanted.swap(false, Ordering::Relaxed) {
-            // An event that is missing is recorded when it is needed, and that reports the error.
-            let _ = lane.record_event(last, &batch.clock, &mut batch.spare_event);
-        }
-        lane.enqueued.store(last, Ordering::Release);
+        let Batch { clock, spare_event, .. } = batch;
+        // An event that is missing is recorded when it is needed, and that reports the error.
+        let stage = Stage::Enqueued { clock, spare_event, touches_host: false };
+        let _ = lanes.publish(lane, lane.latest().number, stage);
     }
 }

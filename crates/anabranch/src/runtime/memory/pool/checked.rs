@@ -50,7 +50,6 @@ impl Pool {
     }
 
     fn allocate_exactly(&self, bytes: usize, user: User) -> Outcome<Block> {
-        self.lanes.check_caller()?;
         let len = bytes.next_multiple_of(ALIGNMENT);
         let mut resizing = self.resizing.lock();
         let (mut state, mut address) = (self.state.lock(), None);

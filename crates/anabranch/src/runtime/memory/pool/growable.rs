@@ -20,7 +20,6 @@ pub(super) type Vacant = BTreeMap<usize, VecDeque<usize>>;
 impl Pool {
     /// Addresses for an array that may grow to `most` bytes, and is about to grow to `first`.
     pub fn take_addresses(&self, first: usize, most: usize, user: User) -> Outcome<usize> {
-        self.lanes.check_caller()?;
         if self.page.is_none() {
             let device = self.lanes.backend.info().id;
             let lacks = "has no virtual memory management, which an array needs to grow in place";
@@ -56,7 +55,6 @@ impl Pool {
     /// Grows the array at `address`, which came from [`take_addresses`](Self::take_addresses), from
     /// `old` bytes to `new`. Returns the work that earlier arrays have left on its new pages.
     pub fn extend(&self, address: usize, old: usize, new: usize) -> Outcome<Stamps> {
-        self.lanes.check_caller()?;
         let more = new.next_multiple_of(ALIGNMENT) - old.next_multiple_of(ALIGNMENT);
         let (start, len) = (address + self.in_pages(old), self.in_pages(new) - self.in_pages(old));
         let mut resizing = (len > 0).then(|| self.resizing.lock());

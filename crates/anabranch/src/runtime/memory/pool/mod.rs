@@ -178,7 +178,6 @@ impl Pool {
 
     #[inline]
     fn allocate_packed(&self, bytes: usize, user: User) -> Outcome<Block> {
-        self.lanes.check_caller()?;
         let len = bytes.next_multiple_of(ALIGNMENT);
         let mut state = self.state.lock();
         if !state.admits(len) {

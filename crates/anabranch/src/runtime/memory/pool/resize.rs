@@ -20,7 +20,6 @@ const RESERVATION: usize = 8 << 30;
 impl Pool {
     /// Takes memory from the driver until `bytes` are reserved.
     pub fn reserve(&self, bytes: usize) -> Outcome {
-        self.lanes.check_caller()?;
         let _resizing = self.resizing.lock();
         let mut state = self.state.lock();
         if bytes > state.stats.limit {
@@ -40,7 +39,6 @@ impl Pool {
     /// Gives all idle cached memory and unused reservations back to the driver, and returns how much
     /// memory that was.
     pub fn trim(&self) -> Outcome<usize> {
-        self.lanes.check_caller()?;
         let _resizing = self.resizing.lock();
         let mut state = self.state.lock();
         self.forget_finished_work(&mut state)?;
