@@ -71,7 +71,7 @@ fn no_layer_imports_from_one_above_it() {
 #[test]
 fn every_form_of_upward_import_is_noticed() {
     let upward = |path, text| Source::new(path, text).upward_imports();
-    assert_eq!(upward("order/clock.rs", "use crate::runtime::Lane;"), ["runtime"]);
+    assert_eq!(upward("order/clock.rs", "use crate::runtime::Timeline;"), ["runtime"]);
     assert_eq!(upward("runtime/mod.rs", "fn f(_: crate::Device, _: u8) {}"), ["Device"]);
     assert_eq!(upward("base/mod.rs", "use super::api::Stream;"), ["api"]);
     assert_eq!(upward("base/sync/rank.rs", "use super::super::super::trace;"), ["trace"]);

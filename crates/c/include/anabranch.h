@@ -19,8 +19,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Makes a call, and puts this file and line into its message if it fails.
-#define ANABRANCH_HERE(call) anabranch_locate((call), __FILE__, __LINE__)
+// Makes a call, and puts this file and line into its message if it fails, and into traces and reports.
+#define ANABRANCH_HERE(call) anabranch_locate((anabranch_set_place(__FILE__, __LINE__), (call)), __FILE__, __LINE__)
 
 // The anabranch_type of DLPack's type code with this many bits.
 #define ANABRANCH_TYPE(code, bits) ((uint32_t)(code) | (uint32_t)(bits) << 8 | (uint32_t)1 << 16)
@@ -166,7 +166,7 @@ typedef struct anabranch_view {
 // An ANABRANCH_ACCESS constant.
 typedef uint32_t anabranch_access;
 
-// Made by anabranch_reads, anabranch_writes or anabranch_value. This struct will never grow.
+// Made by anabranch_reads, anabranch_writes, anabranch_in_place or anabranch_value. This struct will never grow.
 typedef struct anabranch_argument {
   size_t kind;
   struct anabranch_view view;
@@ -536,6 +536,9 @@ struct anabranch_argument anabranch_reads(struct anabranch_view view);
 // A pointer to a view that is written, and may be read. It must overlap no other argument.
 struct anabranch_argument anabranch_writes(struct anabranch_view view);
 
+// A second pointer to just the range of a written argument, for a kernel that works in place.
+struct anabranch_argument anabranch_in_place(struct anabranch_view view);
+
 // A value, which is copied at the launch. A null pointer for a kernel is such a value too.
 struct anabranch_argument anabranch_value(const void *value, size_t bytes);
 
@@ -617,6 +620,11 @@ anabranch_status anabranch_matmul(const struct anabranch_stream *stream,
                                   float beta,
                                   struct anabranch_view c,
                                   const struct anabranch_epilogue *epilogue);
+
+// Says where this thread's next call that returns a status is made, for traces, memory reports and the faults of
+// kernels. `file` must be a string that never changes, such as __FILE__. ANABRANCH_HERE does this.
+void anabranch_set_place(const char *file,
+                         int line);
 
 // Plans and tunes a call of anabranch_matmul, whose views start at multiples of 256 bytes, ahead of its first
 // use. `flags` are ANABRANCH_PREPARE flags. The result is stored for later runs. A shape that is already in use

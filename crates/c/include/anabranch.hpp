@@ -307,7 +307,9 @@ class View {
     return View({raw_.array, raw_.offset + (offset * sizeof(T)), len * sizeof(T)}, array_);
   }
   // The elements from `offset` to the end.
-  View operator+(Offset offset) const { return slice(offset.count, size() - std::min(offset.count, size()), offset.here); }
+  View operator+(Offset offset) const {
+    return slice(offset.count, size() - std::min(offset.count, size()), offset.here);
+  }
 
   // The same bytes as elements of another type.
   template <class U>
@@ -597,7 +599,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   // Blocks until the values are there, as `to_vector` does.
   template <class From, class T>
   void download(const From& from, T* values, std::size_t len, Here here = Here()) const {
-    detail::call(here, anabranch_download, get(), detail::operand<const T>(from), values, detail::bytes_of<T>(len, here));
+    detail::call(here, anabranch_download, get(), detail::operand<const T>(from), values,
+                 detail::bytes_of<T>(len, here));
   }
 
   template <class From>
@@ -616,7 +619,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
 
   template <class To>
   void fill(To&& to, const detail::ValueOf<To>& value, Here here = Here()) const {
-    detail::call(here, anabranch_fill, get(), detail::operand<detail::ValueOf<To>>(to), std::addressof(value), sizeof value);
+    detail::call(here, anabranch_fill, get(), detail::operand<detail::ValueOf<To>>(to), std::addressof(value),
+                 sizeof value);
   }
 
   // `kernel<<<blocks, threads, shared_bytes, stream>>>(x, y)` is written
@@ -637,7 +641,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
     return {get(), kernel, blocks, threads, shared_bytes, here};
   }
 
-  void launch(detail::write_the_arguments_of_a_kernel_template_after_its_name&, Extent, Extent, std::size_t = 0) const = delete;
+  void launch(detail::write_the_arguments_of_a_kernel_template_after_its_name&, Extent, Extent,
+              std::size_t = 0) const = delete;
 
   // Calls `body(lent, pointers...)` as an operation. Const arrays and views of const are only read.
   template <class Body, class... Operands>
@@ -658,8 +663,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
               Here here = Here()) const {
     const anabranch_epilogue after = epilogue.get();
     product.element = TypeOf<T>::value;
-    detail::call(here, anabranch_matmul, get(), &product, product.alpha, detail::operand<const T>(a), detail::operand<const T>(b),
-                           product.beta, detail::operand<T>(c), &after);
+    detail::call(here, anabranch_matmul, get(), &product, product.alpha, detail::operand<const T>(a),
+                 detail::operand<const T>(b), product.beta, detail::operand<T>(c), &after);
   }
 
   template <class X, class W, class Y>
@@ -682,7 +687,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   template <class Dy, class Db, class T = detail::ValueOf<Db>>
   void conv2d_backward_bias(Conv2d conv, const Dy& dy, Db&& db, Here here = Here()) const {
     conv.element = TypeOf<T>::value;
-    detail::call(here, anabranch_conv2d_backward_bias, get(), &conv, detail::operand<const T>(dy), detail::operand<T>(db));
+    detail::call(here, anabranch_conv2d_backward_bias, get(), &conv, detail::operand<const T>(dy),
+                 detail::operand<T>(db));
   }
 
   // Lends an array or view as a tensor, which is read-only if its elements are const. The caller owns it.
@@ -708,7 +714,9 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
     return array;
   }
 
-  void replay(const Graph& graph, Here here = Here()) const { detail::call(here, anabranch_replay, get(), graph.get()); }
+  void replay(const Graph& graph, Here here = Here()) const {
+    detail::call(here, anabranch_replay, get(), graph.get());
+  }
 
   // Forks a stream that starts after the work so far on this one, and that this one waits for once it is destroyed.
   [[nodiscard]] AuxStream aux(Here here = Here()) const;
@@ -738,8 +746,8 @@ class Stream : public detail::Handle<anabranch_stream, anabranch_stream_free> {
   void convolve(Function function, Conv2d& conv, const A& a, const B& b, C& c, Here here, Rest... rest) const {
     using T = detail::ValueOf<C>;
     conv.element = TypeOf<T>::value;
-    detail::call(here, function, get(), &conv, detail::operand<const T>(a), detail::operand<const T>(b), detail::operand<T>(c),
-                   rest...);
+    detail::call(here, function, get(), &conv, detail::operand<const T>(a), detail::operand<const T>(b),
+                 detail::operand<T>(c), rest...);
   }
 
   std::shared_ptr<detail::Shared> shared_;

@@ -127,7 +127,11 @@ fn read<'a>(text: &'a str, owner: usize, cursor: &mut Cursor<'a>) -> Checked<Ite
     };
     match directive {
         "version" | "target" | "address_size" | "file" => {
-            while !matches!(cursor.peek(), Token::Dotted(_) | Token::End) {
+            // These have no semicolon, and end with their line.
+            let line = cursor.position().line();
+            while !matches!(cursor.peek(), Token::Dotted(_) | Token::End)
+                && cursor.position().line() == line
+            {
                 cursor.next();
             }
         }

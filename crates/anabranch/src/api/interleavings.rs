@@ -1,4 +1,4 @@
-//! Small programs on the real lanes, events, buffers, pools and CPU queues, under many interleavings
+//! Small programs on the real timelines, events, buffers, pools and CPU queues, under many interleavings
 //! of their threads. The checker also reports a deadlock, and a thread that never ends.
 //!
 //! They use copies and host functions, which a queue's worker runs itself: the checker does not
@@ -198,7 +198,7 @@ fn trimming_unmaps_nothing_that_is_in_use() {
 }
 
 #[test]
-fn auxiliary_streams_on_two_threads_recycle_lanes() {
+fn auxiliary_streams_on_two_threads_recycle_timelines() {
     explore(PAGE, |device| {
         let main = device.streams().compute();
         let work = || {

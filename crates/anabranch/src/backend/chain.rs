@@ -18,7 +18,7 @@ const LARGEST_COPY: usize = 4 << 20;
 pub(crate) struct Step {
     pub operation: Operation,
     pub addresses: SmallVec<[usize; 6]>,
-    /// The arrays to mark before it runs this time. They are no part of a chain.
+    /// New arrays that must be marked as unset before this pass runs the step. A chain does not keep them.
     pub unmarked: Vec<Unmarked>,
 }
 
@@ -56,8 +56,9 @@ impl Operation {
         matches!(self, Self::Library { .. })
     }
 
-    /// A hash of what stays the same from one pass of a loop to the next: the kernels, but not the scalars,
-    /// lengths or numbers of blocks. If one operation has been enqueued, no other with its pattern is refused.
+    /// A hash of what stays the same from one pass of a loop to the next: the kernels, but not the scalars, lengths
+    /// or numbers of blocks. It covers all that the device could refuse. So once one operation has been enqueued,
+    /// others with its pattern can be held back without delaying an error.
     ///
     /// `None` if that cannot be promised, or a chain cannot hold the operation.
     #[inline]

@@ -9,7 +9,8 @@ use crate::base::sync::{MutexGuard, poll_until};
 
 /// The flags that are down for any of the process's GPUs, since one may be waiting for another.
 static LOWERED_FOR_GPUS: AtomicUsize = AtomicUsize::new(0);
-/// How many [`Unstalled`] there are. A thread adds to one of these counts and then reads the other.
+/// How many [`Unstalled`] guards there are. A thread raises one of these two counts and then reads the other, so a
+/// new flag and a new guard cannot miss each other.
 static UNSTALLED: AtomicUsize = AtomicUsize::new(0);
 
 /// While this lives no flag holds a GPU back, so a driver call that waits for all streams will return.

@@ -23,7 +23,7 @@ use crate::order::{Bits, Stamp};
 pub(crate) enum Operation {
     /// Does no work, but takes its place in the order of the stream and of its operands.
     Nothing,
-    /// Does no work, but comes after an operation on another of this device's lanes. The runtime
+    /// Does no work, but comes after an operation on another of this device's timelines. The runtime
     /// enqueues that wait, as it does those that operands call for.
     After(Stamp),
     /// Holds later work until an event of another device has happened.
@@ -129,7 +129,8 @@ impl Operation {
     pub fn can_be_retried(&self, cause: &ErrorKind) -> bool {
         match *self {
             Self::Copy { .. } | Self::Builtin(_) | Self::Launch(_) | Self::Replay(_) => true,
-            // A stream's handle is made before the result is touched.
+            // With `beta`, a second attempt could add to the result twice. But the making of a library's handle comes
+            // before any write, so a failure there is safe to retry.
             Self::Library { beta, .. } => {
                 beta.0 == 0.0
                     || matches!(cause, ErrorKind::Driver { function: "cublasLtCreate", .. })

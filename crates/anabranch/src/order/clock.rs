@@ -1,12 +1,12 @@
-//! What a lane has waited for.
+//! What a timeline has waited for.
 
 use super::{Stamp, Stamps};
 
-/// A clock remembers at most this many lanes, so that an operation's cost does not depend on how
+/// A clock remembers at most this many timelines, so that an operation's cost does not depend on how
 /// many streams there are.
-const MOST_LANES: usize = 64;
+const MOST_TIMELINES: usize = 64;
 
-/// For some other lanes, the last operation that a lane has waited for, directly or through others.
+/// For some other timelines, the last operation that a timeline has waited for, directly or through others.
 ///
 /// It may say less than the truth, which costs a needless wait, but never more.
 #[derive(Debug, Default)]
@@ -18,20 +18,20 @@ pub(crate) struct Clock {
 impl Clock {
     #[inline]
     pub fn covers(&self, stamp: Stamp) -> bool {
-        let found = self.stamps.binary_search_by_key(&stamp.lane, |known| known.lane);
+        let found = self.stamps.binary_search_by_key(&stamp.timeline, |known| known.timeline);
         found.is_ok_and(|at| self.stamps[at].number >= stamp.number)
     }
 
-    /// Notes a wait for the operation `stamp`, whose lane had the clock `theirs` at that point.
+    /// Notes a wait for the operation `stamp`, whose timeline had the clock `theirs` at that point.
     #[inline]
     pub fn follow(&mut self, stamp: Stamp, theirs: &Self) {
         self.depth = self.depth.max(theirs.depth + 1);
         self.stamps.merge(&theirs.stamps);
         self.stamps.insert(stamp);
-        let mut excess = self.stamps.len().saturating_sub(MOST_LANES);
+        let mut excess = self.stamps.len().saturating_sub(MOST_TIMELINES);
         if excess > 0 {
             self.stamps.remove_if(|other| {
-                let remove = excess > 0 && other.lane != stamp.lane;
+                let remove = excess > 0 && other.timeline != stamp.timeline;
                 excess -= usize::from(remove);
                 remove
             });
@@ -70,18 +70,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_chain_through_many_lanes_keeps_a_bounded_clock_that_invents_nothing() {
+    fn a_chain_through_many_timelines_keeps_a_bounded_clock_that_invents_nothing() {
         let mut clock = Clock::default();
-        for lane in 0..1000 {
-            let (stamp, mut next) = (Stamp { lane, number: 5 }, Clock::default());
+        for timeline in 0..1000 {
+            let (stamp, mut next) = (Stamp { timeline, number: 5 }, Clock::default());
             next.follow(stamp, &clock);
             assert!(next.covers(stamp) && !next.covers(Stamp { number: 6, ..stamp }));
-            assert!(!next.covers(Stamp { lane: lane + 1, number: 1 }));
-            assert_eq!(next.stamps().len(), MOST_LANES.min(lane as usize + 1));
+            assert!(!next.covers(Stamp { timeline: timeline + 1, number: 1 }));
+            assert_eq!(next.stamps().len(), MOST_TIMELINES.min(timeline as usize + 1));
             assert!(next.depth() > clock.depth());
             clock.assign(&next);
         }
-        clock.forget(|stamp| stamp.lane < 999);
-        assert_eq!(clock.stamps(), [Stamp { lane: 999, number: 5 }]);
+        clock.forget(|stamp| stamp.timeline < 999);
+        assert_eq!(clock.stamps(), [Stamp { timeline: 999, number: 5 }]);
     }
 }

@@ -1,6 +1,6 @@
 //! Who must wait for whom, as plain data.
 //!
-//! Each stream owns a *lane* and numbers its operations from 1, so a [`Stamp`] names one operation.
+//! Each stream owns a *timeline* and numbers its operations from 1, so a [`Stamp`] names one operation.
 //! A buffer's [`History`] turns a read or write into the stamps that it must follow. A stream's
 //! [`Clock`] says which of those it has already waited for.
 
@@ -52,21 +52,21 @@ impl Rule {
     }
 }
 
-/// One operation: its lane and its number there.
+/// One operation: its timeline and its number there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
-    pub lane: u32,
+    pub timeline: u32,
     pub number: u64,
 }
 
-/// The latest stamp from each of a few lanes, sorted by lane.
+/// The latest stamp from each of a few timelines, sorted by timeline.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stamps(SmallVec<[Stamp; 2]>);
 
 impl Stamps {
     #[inline]
     pub fn insert(&mut self, stamp: Stamp) {
-        match self.0.iter_mut().take(2).find(|held| held.lane == stamp.lane) {
+        match self.0.iter_mut().take(2).find(|held| held.timeline == stamp.timeline) {
             Some(held) => held.number = held.number.max(stamp.number),
             None => self.insert_among_others(stamp),
         }
@@ -76,7 +76,7 @@ impl Stamps {
         if self.0.is_empty() {
             return self.0.push(stamp);
         }
-        match self.0.binary_search_by_key(&stamp.lane, |held| held.lane) {
+        match self.0.binary_search_by_key(&stamp.timeline, |held| held.timeline) {
             Ok(at) => self.0[at].number = self.0[at].number.max(stamp.number),
             Err(at) => self.0.insert(at, stamp),
         }
@@ -117,8 +117,8 @@ impl From<Stamp> for Stamps {
 impl FromIterator<Stamp> for Stamps {
     fn from_iter<I: IntoIterator<Item = Stamp>>(stamps: I) -> Self {
         let mut all: SmallVec<[Stamp; 8]> = stamps.into_iter().collect();
-        all.sort_by_key(|stamp| (stamp.lane, std::cmp::Reverse(stamp.number)));
-        all.dedup_by_key(|stamp| stamp.lane);
+        all.sort_by_key(|stamp| (stamp.timeline, std::cmp::Reverse(stamp.number)));
+        all.dedup_by_key(|stamp| stamp.timeline);
         Self(SmallVec::from_slice(&all))
     }
 }

@@ -61,7 +61,7 @@ impl Bits {
     }
 }
 
-/// Some of the equal blocks that follow a place in a buffer.
+/// Some blocks of a buffer. The blocks have one size, and lie one after another from a starting byte.
 #[derive(Clone, Debug)]
 pub(crate) struct Scatter {
     /// The byte at which block 0 starts.
@@ -76,7 +76,7 @@ impl Scatter {
         self.blocks.0.is_empty()
     }
 
-    /// Whether a number means the same bytes in both.
+    /// Whether both have the same start and size of block, so that a number means the same bytes in both.
     pub fn is_numbered_like(&self, other: &Self) -> bool {
         (self.start, self.block_bytes) == (other.start, other.block_bytes)
     }
@@ -110,7 +110,8 @@ impl Scatter {
                     && theirs.iter().zip(ours).all(|(a, b)| a & !b == 0)))
     }
 
-    /// Adds the blocks of `other`, and all the bytes between unless it is numbered alike. Neither is empty.
+    /// Adds the blocks of `other`. If that is numbered differently, the result covers all the bytes from the first of
+    /// either to the last. Neither may be empty.
     pub fn absorb(&mut self, other: &Self) {
         if self.is_numbered_like(other) {
             let words = &mut Arc::make_mut(&mut self.blocks).0;

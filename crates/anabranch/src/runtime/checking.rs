@@ -26,7 +26,7 @@ pub(crate) struct Suspect<'a> {
 /// The bytes before or after the array of a written access.
 struct Margin<'a> {
     memory: Arc<Buffer>,
-    /// Whoever writes the byte beside a margin has the margin too.
+    /// The written access that the margin lies next to. Whoever may write there has the margin to itself too.
     beside: Access<'a>,
     parameter: usize,
     /// Where it starts, from the start of the access.
@@ -112,7 +112,8 @@ impl StreamCore {
         }
         // SAFETY: the first operand is the report, which is pinned.
         let body = move |at: &[usize]| judge.judge(unsafe { slice(at[0], judge.bytes()) });
-        // With the suspect's accesses, it comes before anyone can see the suspect's results.
+        // The verdict declares the suspect's accesses too, so that it comes before anything can read the suspect's
+        // results.
         step(
             Operation::host_function("check_kernels", Vec::new(), body),
             &[&[report][..], accesses].concat(),

@@ -7,12 +7,12 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::lanes::{Counters, Flusher, Kind, Lane, Lanes};
 use super::memory::{Bounds, Ledger, MemoryStats, Pool};
 use super::notifier::{Action, Notifier, WakerSlot};
 use super::owners::Owners;
 use super::recording::Captures;
 use super::timed_event::SpareTimers;
+use super::timelines::{Counters, Flusher, Kind, Timeline, Timelines};
 use super::timing::Timers;
 use crate::backend::{Backend, Kept};
 use crate::base::config::{Config, MemoryLimit, Observation};
@@ -42,13 +42,14 @@ struct Parts {
     device_pool: Pool,
     pinned_pool: Pool,
     cpu_pool: CpuPool,
-    /// The lanes of the standard streams, in the order of [`Role`]. A merged one is the compute lane.
-    standard: Vec<Arc<Lane>>,
-    numbered: Mutex<HashMap<usize, Arc<Lane>>>,
+    /// The timelines of the standard streams, in the order of [`Role`]. A merged one is the compute timeline.
+    standard: Vec<Arc<Timeline>>,
+    numbered: Mutex<HashMap<usize, Arc<Timeline>>>,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     spare_timers: SpareTimers,
-    lanes: Arc<Lanes>,
-    /// Evicted code, with the work that may still run it. Declared after the lanes, which finish theirs.
+    timelines: Arc<Timelines>,
+    /// Kernels and plans that have left their caches, each with the work that may still run it. They are declared
+    /// after the timelines, so that this work has finished when they are dropped.
     retired: Mutex<VecDeque<(Stamps, Kept)>>,
 }
 
@@ -73,22 +74,22 @@ impl DeviceCore {
         let cpu_pool = CpuPool::new(config.threads);
         let backend = Backend::open(&config, &cpu_pool)?;
         let number = OPENED.fetch_add(1, Ordering::Relaxed);
-        // The lanes of devices that run on the host come last in the lock order. A copy between two
+        // The timelines of devices that run on the host come last in the lock order. A copy between two
         // devices is made by the later one, and only those can reach the memory of both.
         let last = usize::from(backend.capabilities().runs_on_host) << (usize::BITS - 1);
         let batches = config.auto_graphs && !config.check_kernels;
-        let lanes = Arc::new(Lanes::new(backend, last | number, batches));
+        let timelines = Arc::new(Timelines::new(backend, last | number, batches));
         let parts = Parts {
-            flusher: Flusher::new(&lanes),
-            notifier: Notifier::new(&lanes),
-            device_pool: new_pool(Space::Device, &lanes, &config)?,
-            pinned_pool: new_pool(Space::Pinned, &lanes, &config)?,
+            flusher: Flusher::new(&timelines),
+            notifier: Notifier::new(&timelines),
+            device_pool: new_pool(Space::Device, &timelines, &config)?,
+            pinned_pool: new_pool(Space::Pinned, &timelines, &config)?,
             cpu_pool,
-            standard: standard_lanes(&lanes, &config)?,
+            standard: standard_timelines(&timelines, &config)?,
             numbered: Mutex::new(Rank::Leaf, HashMap::new()),
             attachment: OnceLock::new(),
             spare_timers: SpareTimers::new(),
-            lanes,
+            timelines,
             retired: Mutex::new(Rank::Leaf, VecDeque::new()),
         };
         let parts = ManuallyDrop::new(parts);
@@ -102,7 +103,7 @@ impl DeviceCore {
 
     #[inline]
     pub fn backend(&self) -> &Backend {
-        &self.lanes().backend
+        &self.timelines().backend
     }
 
     #[inline]
@@ -114,9 +115,9 @@ impl DeviceCore {
         &self.parts.cpu_pool
     }
 
-    /// Whether this device's lanes come before those of `other` in the lock order.
+    /// Whether this device's timelines come before those of `other` in the lock order.
     pub fn locks_before(&self, other: &Self) -> bool {
-        self.lanes().lock_key() < other.lanes().lock_key()
+        self.timelines().lock_key() < other.timelines().lock_key()
     }
 
     /// The state that the layer above keeps for this device, which is made on first use.
@@ -129,19 +130,19 @@ impl DeviceCore {
     /// held for ever, by threads that the child does not have.
     #[inline]
     pub fn is_forked(&self) -> bool {
-        self.lanes().process.check().is_err()
+        self.timelines().process.check().is_err()
     }
 
     /// Fails where taking the device's locks could hang: in a forked child, or within an operation.
     #[inline]
     pub fn check_caller(&self) -> Outcome {
-        self.lanes().check_caller()
+        self.timelines().check_caller()
     }
 
     /// Like [`check_caller`](Self::check_caller), and also fails once the device has.
     #[inline]
     pub fn check_usable(&self) -> Outcome {
-        self.check_caller().and_then(|()| self.lanes().check_fault())
+        self.check_caller().and_then(|()| self.timelines().check_fault())
     }
 
     /// Checks that an `object` of `owner` may be used on this device.
@@ -158,24 +159,24 @@ impl DeviceCore {
 
     /// The last operation so far of each of the device's streams.
     pub fn latest(&self) -> Stamps {
-        self.lanes().latest()
+        self.timelines().latest()
     }
 
     /// Like [`latest`](Self::latest), and a wait for these will not wait for later work too.
     pub fn latest_with_events(&self) -> Outcome<Stamps> {
         let latest = self.latest();
-        latest.iter().try_for_each(|&stamp| self.lanes().event_after(stamp).map(drop))?;
+        latest.iter().try_for_each(|&stamp| self.timelines().event_after(stamp).map(drop))?;
         Ok(latest)
     }
 
     /// Blocks until the operations have finished.
     pub fn wait(&self, stamps: &[Stamp]) -> Outcome {
-        self.lanes().wait(stamps)
+        self.timelines().wait(stamps)
     }
 
     /// Whether the operations have finished. This does not block.
     pub fn poll(&self, stamps: &[Stamp]) -> Outcome<bool> {
-        self.lanes().poll(stamps)
+        self.timelines().poll(stamps)
     }
 
     /// Lets a future wake itself for a while, if it waits for a GPU and no other is doing so.
@@ -200,16 +201,16 @@ impl DeviceCore {
         let allocations = |space| self.memory(space).driver_allocations;
         let driver_allocations = allocations(Space::Device) + allocations(Space::Pinned);
         let thread_instructions = self.backend().thread_instructions();
-        Counters { driver_allocations, thread_instructions, ..self.lanes().counters() }
+        Counters { driver_allocations, thread_instructions, ..self.timelines().counters() }
     }
 
     pub fn memory(&self, space: Space) -> MemoryStats {
-        let auto_graphs = if space == Space::Device { self.lanes().graph_bytes() } else { 0 };
+        let auto_graphs = if space == Space::Device { self.timelines().graph_bytes() } else { 0 };
         MemoryStats { auto_graphs, ..self.pool(space).stats() }
     }
 
     pub fn memory_report(&self, space: Space) -> Outcome<MemoryReport> {
-        self.lanes().process.check()?;
+        self.timelines().process.check()?;
         let off = "arrays are not tracked; set Config::track_arrays or ANABRANCH_TRACK_ARRAYS=1";
         Ok(self.pool(space).ledger.as_ref().ok_or_else(|| unsupported(off))?.report())
     }
@@ -221,7 +222,7 @@ impl DeviceCore {
     /// Gives a pool's idle cached memory back to the driver, and returns its size.
     pub fn trim(&self, space: Space) -> Outcome<usize> {
         if space == Space::Device {
-            self.lanes().drop_graphs();
+            self.timelines().drop_graphs();
         }
         self.pool(space).trim()
     }
@@ -235,19 +236,19 @@ impl DeviceCore {
     pub fn report_to(&self, session: &Arc<Session>) -> Outcome {
         let info = self.backend().info();
         let source = Source { number: self.number, id: info.id, name: info.name.clone() };
-        self.lanes().timers.attach(session, self.backend(), source)?;
+        self.timelines().timers.attach(session, self.backend(), source)?;
         [Space::Device, Space::Pinned].into_iter().for_each(|space| self.pool(space).sample());
         Ok(())
     }
 
     /// What times the device's operations, or `None` in a forked child.
     pub fn timers(&self) -> Option<&Timers> {
-        (!self.is_forked()).then(|| &self.lanes().timers)
+        (!self.is_forked()).then(|| &self.timelines().timers)
     }
 
     #[inline]
-    pub(super) fn lanes(&self) -> &Lanes {
-        &self.parts.lanes
+    pub(super) fn timelines(&self) -> &Timelines {
+        &self.parts.timelines
     }
 
     #[inline]
@@ -271,7 +272,7 @@ impl DeviceCore {
         &self.parts.retired
     }
 
-    pub(super) fn standard_lane(&self, role: Role) -> &Arc<Lane> {
+    pub(super) fn standard_timeline(&self, role: Role) -> &Arc<Timeline> {
         &self.parts.standard[match role {
             Role::Compute => 0,
             Role::Upload => 1,
@@ -280,41 +281,41 @@ impl DeviceCore {
         }]
     }
 
-    /// The lane with this number, which is made on first use.
-    pub(super) fn numbered_lane(&self, number: usize) -> Outcome<Arc<Lane>> {
-        if let Some(lane) = self.parts.numbered.lock().get(&number) {
-            return Ok(lane.clone());
+    /// The timeline with this number, which is made on first use.
+    pub(super) fn numbered_timeline(&self, number: usize) -> Outcome<Arc<Timeline>> {
+        if let Some(timeline) = self.parts.numbered.lock().get(&number) {
+            return Ok(timeline.clone());
         }
-        let new = self.acquire_lane(Kind::Ordinary, None, &format!("number {number}"))?;
-        let lane = self.parts.numbered.lock().entry(number).or_insert(new.clone()).clone();
-        if !Arc::ptr_eq(&lane, &new) {
-            self.release_lane(&new);
+        let new = self.acquire_timeline(Kind::Ordinary, None, &format!("number {number}"))?;
+        let timeline = self.parts.numbered.lock().entry(number).or_insert(new.clone()).clone();
+        if !Arc::ptr_eq(&timeline, &new) {
+            self.release_timeline(&new);
         }
-        Ok(lane)
+        Ok(timeline)
     }
 
-    /// A lane for a new stream. See [`Lanes::acquire`].
-    pub(super) fn acquire_lane(
+    /// A timeline for a new stream. See [`Timelines::acquire`].
+    pub(super) fn acquire_timeline(
         &self,
         kind: Kind,
-        parent: Option<&Lane>,
+        parent: Option<&Timeline>,
         name: &str,
-    ) -> Outcome<Arc<Lane>> {
-        self.making_room(|| self.lanes().acquire(kind, parent, name))
+    ) -> Outcome<Arc<Timeline>> {
+        self.making_room(|| self.timelines().acquire(kind, parent, name))
     }
 
-    /// Takes back the lane of a stream that has been dropped.
-    pub(super) fn release_lane(&self, lane: &Lane) {
+    /// Takes back the timeline of a stream that has been dropped.
+    pub(super) fn release_timeline(&self, timeline: &Timeline) {
         if !self.is_forked()
-            && let Some(surplus) = self.lanes().release(lane)
+            && let Some(surplus) = self.timelines().release(timeline)
         {
             let _ = self.parts.notifier.add(surplus.latest().into(), Action::Park(surplus.index));
         }
     }
 }
 
-fn new_pool(space: Space, lanes: &Arc<Lanes>, config: &Config) -> Outcome<Pool> {
-    let backend = &lanes.backend;
+fn new_pool(space: Space, timelines: &Arc<Timelines>, config: &Config) -> Outcome<Pool> {
+    let backend = &timelines.backend;
     let (limit, takes_all_at_once) = match space {
         Space::Device => {
             let total = backend.info().memory;
@@ -331,7 +332,7 @@ fn new_pool(space: Space, lanes: &Arc<Lanes>, config: &Config) -> Outcome<Pool> 
             (limit, !config.pinned_growth && config.pinned_limit.is_some())
         }
     };
-    let mut pool = Pool::new(space, lanes, limit);
+    let mut pool = Pool::new(space, timelines, limit);
     pool.ledger = config.track_arrays.then(Ledger::new);
     if config.check_kernels && space == Space::Device {
         pool.bounds = Bounds::for_checking();
@@ -342,24 +343,24 @@ fn new_pool(space: Space, lanes: &Arc<Lanes>, config: &Config) -> Outcome<Pool> 
     Ok(pool)
 }
 
-fn standard_lanes(lanes: &Lanes, config: &Config) -> Outcome<Vec<Arc<Lane>>> {
-    let (compute, merge) = (lanes.acquire(Kind::Ordinary, None, "compute")?, config.merge);
+fn standard_timelines(timelines: &Timelines, config: &Config) -> Outcome<Vec<Arc<Timeline>>> {
+    let (compute, merge) = (timelines.acquire(Kind::Ordinary, None, "compute")?, config.merge);
     let between =
         std::iter::repeat_n((merge.device_to_device, "device to device"), config.copy_streams);
     let roles =
         [(true, "compute"), (merge.host_to_device, "upload"), (merge.device_to_host, "download")];
-    let lane = |(merged, name)| match merged {
+    let timeline = |(merged, name)| match merged {
         true => Ok(compute.clone()),
-        false => lanes.acquire(Kind::Ordinary, None, name),
+        false => timelines.acquire(Kind::Ordinary, None, name),
     };
-    roles.into_iter().chain(between).map(lane).collect()
+    roles.into_iter().chain(between).map(timeline).collect()
 }
 
 impl Drop for DeviceCore {
     fn drop(&mut self) {
         if !self.is_forked() {
             self.parts.flusher.close();
-            log::debug!("{self} closes after {:?}", self.lanes().counters());
+            log::debug!("{self} closes after {:?}", self.timelines().counters());
             self.parts.notifier.close();
             // SAFETY: nothing uses the parts after this.
             unsafe { ManuallyDrop::drop(&mut self.parts) };

@@ -30,7 +30,7 @@ impl DeviceCore {
         let Some(_unstalled) = self.backend().keep_unstalled() else { return loaded };
         // All work that uses retired code was enqueued before the last handle to it was dropped.
         if let Some(code) = self.backend().take_retired() {
-            let users = self.lanes().latest();
+            let users = self.timelines().latest();
             self.retired().lock().push_back((users, code));
         }
         loop {

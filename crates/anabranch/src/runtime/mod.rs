@@ -1,7 +1,7 @@
 //! The state of an open device, and the one path by which operations are issued.
 //!
 //! A [`StreamCore`] [submits](StreamCore::submit) an operation with the [`Access`]es that it makes to
-//! [`Buffer`]s. The operation gets a stamp on the stream's [lane](lanes), and waits for the stamps that
+//! [`Buffer`]s. The operation gets a stamp on the stream's [timeline](timelines), and waits for the stamps that
 //! the buffers' histories report. In a capture it goes onto a [recording] instead, from which a
 //! [graph] is made. [`Rank`](crate::base::sync::Rank) lists the locks in the order in which they are taken.
 
@@ -11,7 +11,6 @@ mod device;
 mod driver_memory;
 mod gate;
 mod graph;
-mod lanes;
 mod memory;
 mod notifier;
 mod open;
@@ -21,6 +20,7 @@ mod recording;
 mod stream;
 mod submit;
 mod timed_event;
+mod timelines;
 mod timing;
 mod unset;
 
@@ -31,7 +31,6 @@ pub(crate) use checking::Suspect;
 pub(crate) use device::{DeviceCore, Role};
 pub(crate) use gate::GateCore;
 pub(crate) use graph::{Arena, Program};
-pub use lanes::Counters;
 pub use memory::MemoryStats;
 pub(crate) use memory::{ALIGNMENT, User};
 pub(crate) use notifier::{Spin, WakerSlot};
@@ -40,3 +39,4 @@ pub(crate) use recording::{Recording, record};
 pub(crate) use stream::StreamCore;
 pub(crate) use submit::Payload;
 pub(crate) use timed_event::TimedEventCore;
+pub use timelines::Counters;

@@ -1,4 +1,4 @@
-//! Acts when operations have finished: wakes futures, drops what the work needed, and parks lanes.
+//! Acts when operations have finished: wakes futures, drops what the work needed, and parks timelines.
 //!
 //! One thread polls for a whole device, with no tie to any executor. A callback in the stream would be
 //! prompter, but it would also wait for later work, and the driver drops it after a fault.
@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::lanes::Lanes;
+use super::timelines::Timelines;
 use crate::base::error::{Outcome, system};
 use crate::base::panic::contain;
 use crate::base::sync::{Condvar, Mutex, Rank, thread};
@@ -30,7 +30,7 @@ pub(super) enum Action {
     Wake(Weak<WakerSlot>),
     /// Drops a value. If the device fails the work may never end, so the value is leaked.
     Drop(Box<dyn Send>),
-    /// Parks the lane with this index.
+    /// Parks the timeline with this index.
     Park(u32),
 }
 
@@ -74,18 +74,21 @@ impl Spin {
 struct Watched {
     /// `None` once the device has closed. The thread uses it only under the lock, so it never calls
     /// the driver after that, when the process may be exiting.
-    lanes: Option<Arc<Lanes>>,
-    /// Each entry is filed under one operation that it waits for, by lane and number. A lane
+    timelines: Option<Arc<Timelines>>,
+    /// Each entry is filed under one operation that it waits for, by timeline and number. A timeline
     /// finishes its operations in order, so only its first needs polling.
-    by_lane: BTreeMap<u32, BTreeMap<u64, Vec<Entry>>>,
+    by_timeline: BTreeMap<u32, BTreeMap<u64, Vec<Entry>>>,
     /// How many more entries may be filed before those of dropped futures are swept out.
     until_sweep: usize,
 }
 
 impl Notifier {
-    pub fn new(lanes: &Arc<Lanes>) -> Self {
-        let watched =
-            Watched { lanes: Some(lanes.clone()), by_lane: BTreeMap::new(), until_sweep: 0 };
+    pub fn new(timelines: &Arc<Timelines>) -> Self {
+        let watched = Watched {
+            timelines: Some(timelines.clone()),
+            by_timeline: BTreeMap::new(),
+            until_sweep: 0,
+        };
         Self(Arc::new(Shared {
             inbox: Mutex::new(Rank::Leaf, Inbox::default()),
             arrived: Condvar::default(),
@@ -121,18 +124,19 @@ impl Notifier {
     pub fn close(&self) {
         let mut watched = self.0.watched.lock();
         let mut inbox = self.0.inbox.lock();
-        let (lanes, filed) = (watched.lanes.take(), std::mem::take(&mut watched.by_lane));
+        let (timelines, filed) =
+            (watched.timelines.take(), std::mem::take(&mut watched.by_timeline));
         let unfiled = std::mem::take(&mut inbox.entries);
         inbox.closed = true;
         drop((inbox, watched));
         self.0.arrived.notify_one();
-        let Some(lanes) = lanes else { return };
+        let Some(timelines) = timelines else { return };
         for (stamps, action) in
             filed.into_values().flat_map(BTreeMap::into_values).flatten().chain(unfiled)
         {
             if let Action::Drop(_) = action {
-                let _current = lanes.backend.enter();
-                action.take(lanes.wait(&stamps).is_ok());
+                let _current = timelines.backend.enter();
+                action.take(timelines.wait(&stamps).is_ok());
             }
         }
     }
@@ -143,17 +147,17 @@ impl Shared {
         let (mut pause, mut awaited) = (FIRST_PAUSE, None);
         loop {
             let mut watched = self.watched.lock();
-            let Some(lanes) = watched.lanes.clone() else { return };
+            let Some(timelines) = watched.timelines.clone() else { return };
             let new = std::mem::take(&mut self.inbox.lock().entries);
             let is_future = |entry: &Entry| matches!(entry.1, Action::Wake(_));
-            if !lanes.backend.capabilities().runs_on_host && new.iter().any(is_future) {
+            if !timelines.backend.capabilities().runs_on_host && new.iter().any(is_future) {
                 awaited = Some(Instant::now());
             }
-            let due = watched.poll(&lanes, new);
-            let is_empty = watched.by_lane.is_empty();
+            let due = watched.poll(&timelines, new);
+            let is_empty = watched.by_timeline.is_empty();
             // A foreign owner's destructor may call the driver.
-            let current = (!due.is_empty()).then(|| lanes.backend.enter());
-            drop((lanes, watched));
+            let current = (!due.is_empty()).then(|| timelines.backend.enter());
+            drop((timelines, watched));
             due.into_iter().for_each(|(action, finished)| action.take(finished));
             drop(current);
 
@@ -178,23 +182,23 @@ impl Shared {
 impl Watched {
     /// Adds the `new` entries. Then removes the actions that are due, each with whether its work has
     /// finished rather than failed.
-    fn poll(&mut self, lanes: &Lanes, mut new: Vec<Entry>) -> Vec<(Action, bool)> {
+    fn poll(&mut self, timelines: &Timelines, mut new: Vec<Entry>) -> Vec<(Action, bool)> {
         let mut due = Vec::new();
         loop {
             for (stamps, action) in new.drain(..) {
-                match (stamps.iter().find(|stamp| !lanes.is_finished(**stamp)), action) {
+                match (stamps.iter().find(|stamp| !timelines.is_finished(**stamp)), action) {
                     (Some(&stamp), action) => self.file(stamp, (stamps, action)),
-                    (None, Action::Park(lane)) => lanes.park(lane),
+                    (None, Action::Park(timeline)) => timelines.park(timeline),
                     (None, action) => due.push((action, true)),
                 }
             }
-            self.by_lane.retain(|&lane, entries| {
+            self.by_timeline.retain(|&timeline, entries| {
                 while let Some(first) = entries.first_entry() {
-                    let stamp = Stamp { lane, number: *first.key() };
+                    let stamp = Stamp { timeline, number: *first.key() };
                     // A device that has failed says so twice, unlike a driver call that merely went wrong.
-                    match lanes.poll(&[stamp]).or_else(|_| lanes.poll(&[stamp])) {
+                    match timelines.poll(&[stamp]).or_else(|_| timelines.poll(&[stamp])) {
                         Ok(false) => break,
-                        _ if lanes.is_finished(stamp) => new.extend(first.remove()),
+                        _ if timelines.is_finished(stamp) => new.extend(first.remove()),
                         _ => due.extend(first.remove().into_iter().map(|entry| (entry.1, false))),
                     }
                 }
@@ -211,7 +215,12 @@ impl Watched {
             self.sweep();
         }
         self.until_sweep -= 1;
-        self.by_lane.entry(stamp.lane).or_default().entry(stamp.number).or_default().push(entry);
+        self.by_timeline
+            .entry(stamp.timeline)
+            .or_default()
+            .entry(stamp.number)
+            .or_default()
+            .push(entry);
     }
 
     /// Forgets the futures that have been dropped. Doing so only each time that the entries may have
@@ -220,7 +229,7 @@ impl Watched {
         let is_dropped =
             |action: &Action| matches!(action, Action::Wake(slot) if slot.strong_count() == 0);
         self.until_sweep = 64;
-        for by_number in self.by_lane.values_mut() {
+        for by_number in self.by_timeline.values_mut() {
             by_number.retain(|_, entries| {
                 entries.retain(|(_, action)| !is_dropped(action));
                 self.until_sweep += entries.len();

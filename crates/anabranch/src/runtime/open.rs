@@ -6,14 +6,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::buffer::stamp_accesses;
-use super::lanes::SubmitGuard;
+use super::timelines::SubmitGuard;
 use super::timing::{Begun, Observed};
 use super::{Access, Buffer, Payload, StreamCore, unset};
 use crate::backend::{Operation, Queue};
 use crate::base::error::{ErrorKind, Label, Outcome};
 use crate::order::Stamp;
 
-/// An operation that has its stamp, and whose waits have been enqueued. Its lane stays locked until it is closed
+/// An operation that has its stamp, and whose waits have been enqueued. Its timeline stays locked until it is closed
 /// or dropped.
 pub(crate) struct OpenOperation<'a> {
     stream: &'a StreamCore,
@@ -51,38 +51,40 @@ impl StreamCore {
         }
         let open = self.open(label, accesses, None)?;
         let OpenOperation { stamp, ref addresses, .. } = open;
-        let (queue, add_write) = (&self.lane.queue, &|buffer: &_| open.add_write(buffer));
+        let (queue, add_write) = (&self.timeline.queue, &|buffer: &_| open.add_write(buffer));
         let enqueued =
             code(&Submission { stream: self, queue, addresses, stamp: Some(stamp), add_write });
         enqueued.and_then(|()| open.close_and_wait_if_debugging())
     }
 
     /// Starts an operation on arrays of this device, which no capture records. It may lie within an `outer` one of a
-    /// device whose lanes come earlier in the lock order.
+    /// device whose timelines come earlier in the lock order.
     pub fn open(
         &self,
         label: Label,
         accesses: &[Access],
         outer: Option<&OpenOperation>,
     ) -> Outcome<OpenOperation<'_>> {
-        let (lanes, lane, mut addresses) = (self.device.lanes(), &*self.lane, SmallVec::new());
+        let (timelines, timeline, mut addresses) =
+            (self.device.timelines(), &*self.timeline, SmallVec::new());
         let touches_host = self.find_addresses(accesses, &mut addresses)?;
-        let follows_unset = lanes.backend.capabilities().follows_unset;
+        let follows_unset = timelines.backend.capabilities().follows_unset;
         let unmarked = follows_unset.then(|| unset::unmarked(accesses));
-        let mut observed = lanes.timers.is_on().then(Observed::default);
-        // An outer operation holds its lane's lock, so it alone may block for the two of them.
+        let mut observed = timelines.timers.is_on().then(Observed::default);
+        // An outer operation holds its timeline's lock, so it alone may block for the two of them.
         if outer.is_none() {
-            lane.queue.throttle();
+            timeline.queue.throttle();
         }
-        let mut guard = lanes.lock(lane)?;
+        let mut guard = timelines.lock(timeline)?;
         let stamp = guard.stamp();
         stamp_accesses(accesses, &mut guard, observed.as_mut())?;
         let mut waited_for = |producer| observed.iter_mut().for_each(|one| one.add_wait(producer));
         let waited = guard.enqueue_waits(&mut waited_for);
         guard.end_run();
         // Nothing is known of the work, so it may block for good.
-        let is_ready =
-            waited.and_then(|()| lanes.check_fault()).and_then(|()| guard.record_event_before());
+        let is_ready = waited
+            .and_then(|()| timelines.check_fault())
+            .and_then(|()| guard.record_event_before());
 
         let (guard, scratch) = (Some(guard).into(), RefCell::default());
         let mut open = OpenOperation {
@@ -96,10 +98,10 @@ impl StreamCore {
         };
         is_ready?;
         if let Some(unmarked) = unmarked {
-            unset::enqueue_marks(&lane.queue, unmarked, false, accesses, &open.addresses)?;
+            unset::enqueue_marks(&timeline.queue, unmarked, false, accesses, &open.addresses)?;
         }
-        open.timed =
-            observed.and_then(|one| lanes.timers.begin(lane, label, stamp, false, None, one));
+        open.timed = observed
+            .and_then(|one| timelines.timers.begin(timeline, label, stamp, false, None, one));
         Ok(open)
     }
 }
@@ -110,7 +112,7 @@ impl<'a> OpenOperation<'a> {
     }
 
     pub fn queue(&self) -> &'a Queue {
-        &self.stream.lane.queue
+        &self.stream.timeline.queue
     }
 
     /// Where the access with this number starts.
@@ -140,7 +142,7 @@ impl<'a> OpenOperation<'a> {
 
     fn finish(&mut self) -> Outcome {
         if let Some(timed) = self.timed.take() {
-            self.stream.device.lanes().timers.end(self.queue(), timed);
+            self.stream.device.timelines().timers.end(self.queue(), timed);
         }
         self.guard.take().map_or(Ok(()), |guard| guard.finish(self.touches_host))
     }
@@ -171,7 +173,7 @@ impl Submission<'_> {
     /// Notes that other code is given the queue's handle, and may keep it.
     pub fn lend_queue(&self) -> &Queue {
         if self.stamp.is_some() {
-            self.stream.lane.set_lent(true);
+            self.stream.timeline.set_lent(true);
         }
         self.queue
     }

@@ -39,3 +39,17 @@ impl Drop for Ticket {
         self.0.lock().numbers.remove(&self.1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_barrier_waits_for_all_earlier_owners_and_no_later_one() {
+        let owners = super::Owners::default();
+        let (first, second, early) = (owners.add(), owners.add(), owners.barrier());
+        let (_third, late) = (owners.add(), owners.barrier());
+        drop(second);
+        assert!(!early());
+        drop(first);
+        assert!(early() && !late());
+    }
+}

@@ -39,7 +39,7 @@ impl StreamCore {
 
     /// A workspace, or `None` if the pool has no room for it.
     fn optional_workspace(&self, call: Call, bytes: usize) -> Outcome<Option<Arc<Buffer>>> {
-        // In a capture the allocation itself comes later, and so would not tell.
+        // In a capture the memory is taken only later, so a failed allocation cannot show that there is no room.
         if bytes > self.device.headroom() {
             return Ok(None);
         }
@@ -63,7 +63,7 @@ impl DeviceCore {
     ) -> Outcome<Plan> {
         let scratch = SpareMemory { call, device: self, stream };
         let plan = || self.load_code(|backend| backend.plan(request, occasion, &scratch));
-        self.lanes().planning.on(plan)
+        self.timelines().planning.on(plan)
     }
 
     fn headroom(&self) -> usize {
@@ -120,7 +120,7 @@ impl Scratch for SpareMemory<'_> {
         let memory = self.device.memory(Space::Device);
         Box::new(ErrorKind::OutOfMemory {
             pool: "device",
-            // With the half that `take` leaves.
+            // `take` uses only half of the free memory, so twice the size is needed.
             requested: 2 * bytes,
             live: memory.live,
             cached: memory.cached(),

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::buffer::stamp_accesses;
-use super::lanes::{Answer, Offer};
+use super::timelines::{Answer, Offer};
 use super::timing::Observed;
 use super::{Access, StreamCore, Submission, unset};
 use crate::backend::{Builtin, Kept, Operation, Unmarked};
@@ -79,18 +79,18 @@ impl StreamCore {
         operation: &Operation,
         accesses: &[Access],
     ) -> Outcome {
-        let (lanes, lane) = (self.device.lanes(), &*self.lane);
+        let (timelines, timeline) = (self.device.timelines(), &*self.timeline);
         if self.is_recorded(label, operation.into(), accesses)? {
             return Ok(());
         }
         let mut addresses = SmallVec::new();
         let touches_host = self.find_addresses(accesses, &mut addresses)?;
-        let follows_unset = lanes.backend.capabilities().follows_unset;
+        let follows_unset = timelines.backend.capabilities().follows_unset;
         let unmarked = if follows_unset { unset::unmarked(accesses) } else { Vec::new() };
-        let mut observed = lanes.timers.is_on().then(Box::<Observed>::default);
+        let mut observed = timelines.timers.is_on().then(Box::<Observed>::default);
 
-        lane.queue.throttle();
-        let mut guard = lanes.lock(lane)?;
+        timeline.queue.throttle();
+        let mut guard = timelines.lock(timeline)?;
         let stamp = guard.stamp();
         stamp_accesses(accesses, &mut guard, observed.as_deref_mut())?;
         if let Operation::After(earlier) = *operation {
@@ -111,14 +111,14 @@ impl StreamCore {
                 None
             }
         };
-        // Sending the lane's held operations may have failed the device.
-        let enqueued = waited.and_then(|()| lanes.check_fault()).and_then(|()| {
+        // Sending the timeline's held operations may have failed the device.
+        let enqueued = waited.and_then(|()| timelines.check_fault()).and_then(|()| {
             if operation.may_block() {
                 guard.record_event_before()?;
             }
             if follows_unset {
                 unset::enqueue_marks(
-                    &lane.queue,
+                    &timeline.queue,
                     unmarked,
                     operation.can_be_captured(),
                     accesses,
@@ -126,11 +126,12 @@ impl StreamCore {
                 )?;
             }
             let only_orders = matches!(operation, Operation::After(_));
-            let timed = observed
-                .and_then(|one| lanes.timers.begin(lane, label, stamp, only_orders, run, *one));
+            let timed = observed.and_then(|one| {
+                timelines.timers.begin(timeline, label, stamp, only_orders, run, *one)
+            });
             // SAFETY: as above.
             let enqueued = unsafe { self.enqueue(stamp, operation, &addresses) };
-            timed.into_iter().for_each(|timed| lanes.timers.end(&lane.queue, timed));
+            timed.into_iter().for_each(|timed| timelines.timers.end(&timeline.queue, timed));
             enqueued.inspect_err(|_| guard.abandon_run())
         });
         if touches_host && is_download(operation, accesses) {
@@ -176,7 +177,7 @@ impl StreamCore {
         if waits { self.device.wait(&[stamp]) } else { Ok(()) }
     }
 
-    /// The operation as the lane's batch takes it, unless it cannot be part of a run.
+    /// The operation as the timeline's batch takes it, unless it cannot be part of a run.
     #[inline(always)]
     fn offer<'a>(
         &'a self,
@@ -187,12 +188,12 @@ impl StreamCore {
         is_timed: bool,
     ) -> Option<Offer<'a>> {
         let device = &*self.device;
-        if !self.lane.batches() || accesses.iter().any(|access| access.buffer.is_reachable()) {
+        if !self.timeline.batches() || accesses.iter().any(|access| access.buffer.is_reachable()) {
             return None;
         }
         let sizes = accesses.iter().map(Access::bytes);
         let bytes =
-            if device.lanes().is_shared() { sizes.fold(0, usize::saturating_add) } else { 0 };
+            if device.timelines().is_shared() { sizes.fold(0, usize::saturating_add) } else { 0 };
         let flusher = (!is_timed && !device.config().debug_sync).then(|| device.flusher());
         Some(Offer {
             operation,
@@ -215,7 +216,7 @@ impl StreamCore {
     ) -> Outcome {
         // SAFETY: the caller's promise, and what the back end returns is kept for long enough.
         let kept = unsafe {
-            self.lane
+            self.timeline
                 .queue
                 .enqueue(operation, at)
                 .or_else(|cause| self.retry(operation, at, cause))?
@@ -240,7 +241,7 @@ impl StreamCore {
     ) -> Outcome<Option<Kept>> {
         let goes_on = operation.can_be_retried(&cause) && self.device.make_room_after(&cause);
         // SAFETY: the caller's promise.
-        if goes_on { unsafe { self.lane.queue.enqueue(operation, at) } } else { Err(cause) }
+        if goes_on { unsafe { self.timeline.queue.enqueue(operation, at) } } else { Err(cause) }
     }
 }
 

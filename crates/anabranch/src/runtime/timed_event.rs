@@ -1,4 +1,4 @@
-//! The timers that a program records itself. Each is an operation of its lane that joins no run.
+//! The timers that a program records itself. Each is an operation of its timeline that joins no run.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -45,11 +45,11 @@ pub(crate) struct TimedEventCore {
 impl StreamCore {
     /// Records a timer after all the work so far on this stream.
     pub fn record_timed_event(&self, call: Call) -> Outcome<TimedEventCore> {
-        let timer = self.device.spare_timers().take(&self.lane.queue)?;
+        let timer = self.device.spare_timers().take(&self.timeline.queue)?;
         self.submit_ordering(call, Operation::RecordTime(timer.clone()), &[])?;
-        let stamp = self.lane.latest();
+        let stamp = self.timeline.latest();
         // With an event here, a wait for the timer does not last through later work.
-        self.device.lanes().event_after(stamp)?;
+        self.device.timelines().event_after(stamp)?;
         Ok(TimedEventCore { device: self.device.clone(), stamp, timer: Some(timer) })
     }
 }

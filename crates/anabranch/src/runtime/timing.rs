@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Buffer;
-use super::lanes::Lane;
+use super::timelines::Timeline;
 use crate::backend::{Backend, Origin, Queue, Timer};
 use crate::base::error::{Label, Outcome};
 use crate::base::fork::Process;
@@ -21,7 +21,7 @@ use crate::trace::{
     Operation, Range, Sample, Session, Source, Subject, Wait, now, ranges, shorten,
 };
 
-/// Issuing reads timers too once a lane has this many unread, for programs that seldom wait.
+/// Issuing reads timers too once a timeline has this many unread, for programs that seldom wait.
 const BACKLOG: usize = 1024;
 
 pub(crate) struct Timers {
@@ -35,11 +35,11 @@ struct State {
     source: Arc<Source>,
     sessions: Arc<[Arc<Session>]>,
     origin: Origin,
-    lanes: BTreeMap<u32, Backlog>,
+    timelines: BTreeMap<u32, Backlog>,
     spare: Vec<[Timer; 2]>,
 }
 
-/// The operations of one lane whose timers have not been read.
+/// The operations of one timeline whose timers have not been read.
 #[derive(Default)]
 struct Backlog {
     unread: VecDeque<Begun>,
@@ -51,7 +51,7 @@ struct Backlog {
 pub(super) struct Begun {
     subject: Subject,
     ranges: Vec<Arc<Range>>,
-    /// Those that listened when it was issued.
+    /// The sessions that were listening when it was issued.
     sessions: Arc<[Arc<Session>]>,
     timers: [Timer; 2],
 }
@@ -59,7 +59,7 @@ pub(super) struct Begun {
 /// What an operation that is being submitted waits for, and why.
 #[derive(Default)]
 pub(super) struct Observed<'a> {
-    /// The first conflict that was found with each earlier operation, by lane and number.
+    /// The first conflict that was found with each earlier operation, by timeline and number.
     conflicts: HashMap<(u32, u64), (Rule, &'a Buffer)>,
     waits: Vec<Wait>,
 }
@@ -67,12 +67,12 @@ pub(super) struct Observed<'a> {
 impl<'a> Observed<'a> {
     #[cold]
     pub fn add_conflict(&mut self, earlier: Stamp, rule: Rule, buffer: &'a Buffer) {
-        self.conflicts.entry((earlier.lane, earlier.number)).or_insert((rule, buffer));
+        self.conflicts.entry((earlier.timeline, earlier.number)).or_insert((rule, buffer));
     }
 
     #[cold]
     pub fn add_wait(&mut self, producer: Stamp) {
-        let conflict = self.conflicts.get(&(producer.lane, producer.number));
+        let conflict = self.conflicts.get(&(producer.timeline, producer.number));
         let cause = conflict.map(|&(rule, buffer)| (rule, buffer.description()));
         self.waits.push(Wait { producer, cause });
     }
@@ -101,7 +101,7 @@ impl Timers {
             source: Arc::new(source),
             sessions: Arc::default(),
             origin,
-            lanes: BTreeMap::new(),
+            timelines: BTreeMap::new(),
             spare: Vec::new(),
         });
         state.sessions = state.sessions.iter().chain([session]).cloned().collect();
@@ -122,20 +122,20 @@ impl Timers {
         }
     }
 
-    /// Starts timing. The caller holds the lane's lock until it has called [`end`](Self::end).
+    /// Starts timing. The caller holds the timeline's lock until it has called [`end`](Self::end).
     #[cold]
     pub(super) fn begin(
         &self,
-        lane: &Lane,
+        timeline: &Timeline,
         Label { name, location }: Label,
         stamp: Stamp,
         only_orders: bool,
         run: Option<u64>,
         Observed { waits, .. }: Observed,
     ) -> Option<Box<Begun>> {
-        let (queue, name) = (&lane.queue, shorten(name).into());
+        let (queue, name) = (&timeline.queue, shorten(name).into());
         let subject =
-            Subject { name, location, stamp, stream: lane.name(), only_orders, run, waits };
+            Subject { name, location, stamp, stream: timeline.name(), only_orders, run, waits };
         let (sessions, ranges, timers) = {
             let mut state = self.state.lock();
             let state = state.as_mut()?;
@@ -153,7 +153,8 @@ impl Timers {
         if begun.timers[1].record(queue).is_ok()
             && let Some(state) = &mut *self.state.lock()
         {
-            let unread = &mut state.lanes.entry(begun.subject.stamp.lane).or_default().unread;
+            let unread =
+                &mut state.timelines.entry(begun.subject.stamp.timeline).or_default().unread;
             unread.push_back(*begun);
             if unread.len() >= BACKLOG {
                 state.read();
@@ -196,7 +197,7 @@ impl Drop for Timers {
         if let Some(state) = self.state.get_mut()
             && state.process.check().is_ok()
         {
-            let last = state.lanes.values().filter_map(|lane| lane.unread.back());
+            let last = state.timelines.values().filter_map(|timeline| timeline.unread.back());
             last.for_each(|begun| begun.timers[1].wait_before_closing());
             state.read();
         }
@@ -205,17 +206,18 @@ impl Drop for Timers {
 
 impl State {
     fn read(&mut self) {
-        for lane in self.lanes.values_mut().filter(|lane| !lane.unread.is_empty()) {
-            while lane.unread.front().is_some_and(|begun| begun.timers[1].has_run())
+        for timeline in self.timelines.values_mut().filter(|timeline| !timeline.unread.is_empty()) {
+            while timeline.unread.front().is_some_and(|begun| begun.timers[1].has_run())
                 && let Some(Begun { subject, ranges, sessions, mut timers }) =
-                    lane.unread.pop_front()
+                    timeline.unread.pop_front()
             {
                 let Ok((start, end)) = self.origin.interval(&mut timers) else { continue };
                 self.spare.push(timers);
-                // Viewers attach an arrow by its time alone, so no two operations may share one.
-                let start = start.max(lane.busy_until + 1);
+                // A trace viewer attaches an arrow to whichever operation spans its time, so two operations must not
+                // start together.
+                let start = start.max(timeline.busy_until + 1);
                 let end = end.max(start + 2);
-                lane.busy_until = end;
+                timeline.busy_until = end;
                 let source = self.source.clone();
                 let operation = Arc::new(Operation { source, subject, ranges, start, end });
                 sessions.iter().for_each(|session| session.add_operation(&operation));

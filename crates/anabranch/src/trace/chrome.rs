@@ -25,7 +25,7 @@ struct Trace<W: Write> {
     id: u64,
 }
 
-/// Each operation with its track, by device, lane and number.
+/// Each operation with its track, by device, timeline and number.
 type Placed<'a> = HashMap<(usize, u32, u64), (Track, &'a Operation)>;
 
 pub(super) fn write(writer: impl Write, all: &Collected) -> io::Result<()> {
@@ -40,25 +40,25 @@ pub(super) fn write(writer: impl Write, all: &Collected) -> io::Result<()> {
     let sources: BTreeMap<_, _> = sources.map(|source| (source.number, source)).collect();
     sources.values().try_for_each(|source| trace.device(source))?;
 
-    // A lane that is reused under another name gets another track.
+    // A timeline that is reused under another name gets another track.
     let mut streams = BTreeMap::<_, Vec<&Operation>>::new();
     for operation in &all.traced {
         let Operation { source, subject, .. } = &**operation;
-        let key = (source.number, subject.stamp.lane, &*subject.stream);
+        let key = (source.number, subject.stamp.timeline, &*subject.stream);
         streams.entry(key).or_default().push(operation);
     }
     let (mut placed, mut tracks) = (Placed::new(), Vec::new());
     // Viewers take a thread that has its process's number for the main one.
     let first = sources.keys().last().map_or(1, |pid| pid + 1);
-    for (tid, (&(pid, lane, name), operations)) in (first..).zip(&streams) {
+    for (tid, (&(pid, timeline, name), operations)) in (first..).zip(&streams) {
         let track = Track { pid, tid };
-        let name = if name.is_empty() { format!("stream {lane}") } else { name.to_owned() };
+        let name = if name.is_empty() { format!("stream {timeline}") } else { name.to_owned() };
         trace.stream(track, &name)?;
         trace.ranges_above(track, operations)?;
         trace.runs(track, &name, operations)?;
         for &operation in operations {
             trace.operation(track, operation)?;
-            placed.insert((pid, lane, operation.subject.stamp.number), (track, operation));
+            placed.insert((pid, timeline, operation.subject.stamp.number), (track, operation));
             tracks.push((track, operation));
         }
     }
@@ -160,8 +160,8 @@ impl<W: Write> Trace<W> {
 
     /// One for each wait whose producer is in the trace.
     fn arrows(&mut self, track: Track, operation: &Operation, placed: &Placed) -> io::Result<()> {
-        for Wait { producer: Stamp { lane, number }, cause } in &operation.subject.waits {
-            let Some(&(from, producer)) = placed.get(&(track.pid, *lane, *number)) else {
+        for Wait { producer: Stamp { timeline, number }, cause } in &operation.subject.waits {
+            let Some(&(from, producer)) = placed.get(&(track.pid, *timeline, *number)) else {
                 continue;
             };
             let (name, reason) = match cause {

@@ -3,8 +3,8 @@
 //! Stamps never leave their device. One device waits for another through an event or, where it cannot
 //! wait for the other's events, through a gate that the other opens.
 //!
-//! What opens a gate is always enqueued before the wait for it. Driver calls on this thread can block
-//! until the GPU is idle, so a GPU must never wait for something that the thread has yet to do.
+//! The operation that opens a gate is always enqueued before the wait for it. A call of the driver on this thread can
+//! block until the GPU is idle, so a GPU must never wait for something that the thread has yet to do.
 
 use std::sync::Arc;
 
@@ -104,7 +104,7 @@ pub(super) unsafe fn copy(call: Call, stream: &StreamCore, from: Access, to: Acc
     let (device, End { stream, access }) = (lender.stream.device(), &lender);
     let is_direct =
         copier.stream.device().backend().can_reach(device.backend(), access.buffer.space());
-    // The copier's array may get its memory only now, which can block, so no lane is locked yet.
+    // The copier's array may get its memory only now, which can block, so no timeline is locked yet.
     copier.access.address(copier.stream.user())?;
     if Method::between(&lender, &copier) == Method::Peers {
         device.backend().admit(copier.stream.device().backend())?;

@@ -14,7 +14,8 @@ pub(super) const MOST_THREADS: usize = 14;
 
 type Job<'a> = Box<dyn FnOnce() -> Outcome + Send + 'a>;
 
-/// The way to a thread, which ends when this is dropped. It takes a job and where to report on it.
+/// The channel to a helper thread, which ends when this is dropped. Each message is a job, and the channel for its
+/// outcome.
 type Helper = Sender<(Job<'static>, Sender<Outcome>)>;
 
 /// The idle helpers. A copy never waits for another's: it starts more.

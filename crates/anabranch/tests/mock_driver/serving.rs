@@ -36,7 +36,7 @@ fn timed_events_are_reused_or_freed() {
         (0..10).try_for_each(|_| time().map(drop))?;
         let made = calls();
         assert_eq!(made.matches("cuEventElapsedTime").count(), 10);
-        // The lane may make one event of its own for each pair. The 20 timers are all old ones.
+        // The timeline may make one event of its own for each pair. The 20 timers are all old ones.
         assert!(made.matches("cuEventCreate").count() <= 10, "{made}");
 
         let before = alive(c"event");

@@ -138,3 +138,25 @@ fn the_pinned_limit_holds_and_can_be_taken_at_once() -> Result<()> {
     assert_eq!(device.pinned_memory().peak_reserved, 8 * MIB);
     Ok(())
 }
+
+#[test]
+fn a_shared_array_is_written_only_while_no_other_guard_lives() -> Result<()> {
+    let device = device();
+    let (stream, mut x) = (device.streams().compute(), device.pinned_from(&[1, 2])?);
+    let is_refused = |error: anabranch::Error| *error.kind() == ErrorKind::HostBorrowed;
+    let reading = x.read()?;
+    assert!(is_refused(x.try_write().unwrap_err()));
+    drop(reading);
+
+    let mut writing = x.try_write()?;
+    writing[0] = 3;
+    assert!(is_refused(x.read().unwrap_err()) && is_refused(x.try_write().unwrap_err()));
+    assert!(is_refused(stream.duplicate(&x).unwrap_err()));
+    drop(writing);
+    assert_eq!(stream.to_vec(&x)?.wait()?, [3, 2]);
+
+    std::mem::forget(x.try_write()?);
+    x.write()?[1] = 4;
+    assert_eq!(*x.read()?, [3, 4]);
+    Ok(())
+}

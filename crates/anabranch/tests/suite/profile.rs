@@ -149,7 +149,7 @@ fn each_wait_is_an_arrow_with_its_array() {
 }
 
 #[test]
-fn streams_have_lanes_and_names_stay_text() {
+fn streams_have_tracks_and_names_stay_text() {
     let device = device();
     let (profiler, group) = (device.profile().unwrap(), device.streams());
     let odd = "a \"b\" \\ \n\u{1} 🌊";

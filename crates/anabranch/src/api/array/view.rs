@@ -33,7 +33,14 @@ pub trait AsView<T>: Sealed<T> {
     fn as_view(&self) -> View<'_, T>;
 }
 
-/// What an operation can write: an array, a pinned array or a mutable view.
+/// What an operation can write: an array, a pinned array or a mutable view. Nothing else can implement it.
+///
+/// ```compile_fail,E0277
+/// struct Local;
+/// impl anabranch::AsViewMut<Local> for anabranch::View<'_, Local> {
+///     fn as_view_mut(&mut self) -> anabranch::ViewMut<'_, Local> { unimplemented!() }
+/// }
+/// ```
 pub trait AsViewMut<T>: AsView<T> + SealedMut<T> {
     /// All the elements.
     fn as_view_mut(&mut self) -> ViewMut<'_, T>;

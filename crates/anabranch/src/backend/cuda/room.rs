@@ -18,7 +18,8 @@ use crate::base::grid::Grid;
 
 /// The size of the argument of the kernel `ballast`.
 const BALLAST: usize = 4000;
-/// So many graphs of so many such kernels take as much as the steps of a device's chains are likely to.
+/// The ballast is this many graphs, each of the number of kernels below. Their arguments take about as much memory as
+/// those of all the chains of a device will.
 const BALLAST_GRAPHS: usize = 48;
 const BALLAST_KERNELS: usize = 64;
 

@@ -4,7 +4,7 @@
 //! fewer kernels at once. So the nodes are threaded onto a bounded number of branches.
 
 /// Up to this many branches cost the driver no more for each node than one does.
-const MOST_CHAINS: usize = 256;
+const MOST_BRANCHES: usize = 256;
 
 /// Branches of nodes, in each of which every node follows the one before.
 #[derive(Default)]
@@ -19,7 +19,7 @@ impl Branches {
     pub fn add(&mut self, node: usize, predecessors: &[usize]) -> Option<usize> {
         let continues = predecessors.iter().any(|before| self.ends.remove(before));
         self.ends.insert(node);
-        if !continues && self.ends.len() > MOST_CHAINS { self.ends.pop_first() } else { None }
+        if !continues && self.ends.len() > MOST_BRANCHES { self.ends.pop_first() } else { None }
     }
 }
 
@@ -34,8 +34,8 @@ mod tests {
             let add = |node: usize| branches.add(node, node.checked_sub(width).as_slice());
             (0..10_000).map(add).collect::<Vec<_>>()
         };
-        assert!(added(MOST_CHAINS).iter().all(Option::is_none));
-        let wanted: Vec<_> = (0..10_000usize).map(|node| node.checked_sub(MOST_CHAINS)).collect();
+        assert!(added(MOST_BRANCHES).iter().all(Option::is_none));
+        let wanted: Vec<_> = (0..10_000usize).map(|node| node.checked_sub(MOST_BRANCHES)).collect();
         assert_eq!(added(usize::MAX), wanted);
     }
 }

@@ -8,12 +8,12 @@
 /// holds one takes none of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
-    /// The right to issue a lane's next operation. A copy between devices holds two, which it takes
+    /// The right to issue a timeline's next operation. A copy between devices holds two, which it takes
     /// in the order of their keys.
-    Lane,
-    /// A lane's held operations. Whoever has them waits for no other lane.
+    Timeline,
+    /// A timeline's held operations. Whoever has them waits for no other timeline.
     Batch,
-    /// The right of a device's flusher thread to use its lanes, whose batches it only tries to lock.
+    /// The right of a device's flusher thread to use its timelines, whose batches it only tries to lock.
     Flusher,
     /// The right to grow or shrink a pool.
     PoolResize,
@@ -23,7 +23,7 @@ pub(crate) enum Rank {
     Buffer,
     /// A pool's free blocks.
     Pool,
-    /// A lane's recorded events.
+    /// A timeline's recorded events.
     Events,
     /// The timers of a device that is being profiled.
     Timers,
@@ -38,7 +38,7 @@ pub(super) use check::{Held, Place};
 /// Checks that this thread may wait for a device, which can take any length of time.
 #[inline]
 pub(crate) fn before_waiting() {
-    check::assert_nothing_held_after(Rank::Lane, "wait for a device");
+    check::assert_nothing_held_after(Rank::Timeline, "wait for a device");
 }
 
 #[cfg(debug_assertions)]
@@ -163,9 +163,9 @@ mod tests {
     }
 
     #[test]
-    #[should_panic(expected = "two Lane locks are taken out of order")]
-    fn two_lanes_out_of_order_are_caught() {
-        let [first, second] = [1, 2].map(|key| Mutex::with_key(Rank::Lane, key, ()));
+    #[should_panic(expected = "two Timeline locks are taken out of order")]
+    fn two_timelines_out_of_order_are_caught() {
+        let [first, second] = [1, 2].map(|key| Mutex::with_key(Rank::Timeline, key, ()));
         let _held = (second.lock(), first.lock());
     }
 
@@ -179,9 +179,9 @@ mod tests {
 
     #[test]
     fn a_lock_that_is_tried_or_let_go_breaks_no_order() {
-        let (lane, pool) = (Mutex::new(Rank::Lane, 1), Mutex::new(Rank::Pool, ()));
+        let (timeline, pool) = (Mutex::new(Rank::Timeline, 1), Mutex::new(Rank::Pool, ()));
         let mut held = pool.lock();
-        assert!(lane.try_lock().is_some());
-        assert_eq!(MutexGuard::unlocked(&mut held, || *lane.lock()), 1);
+        assert!(timeline.try_lock().is_some());
+        assert_eq!(MutexGuard::unlocked(&mut held, || *timeline.lock()), 1);
     }
 }

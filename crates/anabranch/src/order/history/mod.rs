@@ -21,10 +21,10 @@ use super::{Rule, Stamp, Stamps};
 const COMPACTION_INTERVAL: usize = 256;
 /// The interval when the whole buffer is about to be used, since it may now be done with its views.
 const SHORT_COMPACTION_INTERVAL: usize = 16;
-/// While only one lane is in use, this many spans are merged into one.
+/// While only one timeline is in use, this many spans are merged into one.
 const MANY_SPANS: usize = 256;
 
-/// The last write to each byte of a buffer, and each lane's latest read of it since then.
+/// The last write to each byte of a buffer, and each timeline's latest read of it since then.
 #[derive(Debug)]
 pub(crate) struct History {
     len: usize,
@@ -35,7 +35,7 @@ pub(crate) struct History {
     parts: Option<Box<Parts>>,
 }
 
-/// The last write to some bytes, and each lane's latest read of them since then.
+/// The last write to some bytes, and each timeline's latest read of them since then.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Accesses {
     write: Option<Stamp>,
@@ -63,7 +63,7 @@ impl History {
     }
 
     /// Reports the stamps that a read or write of `range` must follow, and why. It may repeat a
-    /// stamp, and may leave one out if it reports a later one of the same lane.
+    /// stamp, and may leave one out if it reports a later one of the same timeline.
     #[inline(always)]
     pub fn conflicts(&self, range: Range<usize>, write: bool, mut follow: impl FnMut(Rule, Stamp)) {
         if range.is_empty() {
@@ -134,29 +134,29 @@ impl History {
     /// Keeps the history in proportion to the unfinished work, however many views there have been.
     /// Call it before each access; `used_whole` says whether that access is to the whole buffer.
     ///
-    /// `lone_lane` says whether only one lane of the device has had work. Such a lane records no
-    /// events, so the host rarely learns that its work has finished. Nor can another lane wait for
+    /// `lone_timeline` says whether only one timeline of the device has had work. Such a timeline records no
+    /// events, so the host rarely learns that its work has finished. Nor can another timeline wait for
     /// less than all of that work, so merging the spans then adds no wait.
     #[inline]
     pub fn compact(
         &mut self,
         used_whole: bool,
         finished: impl Fn(Stamp) -> bool,
-        lone_lane: impl Fn() -> bool,
+        lone_timeline: impl Fn() -> bool,
     ) {
         if self.parts.as_ref().is_some_and(|parts| parts.is_compaction_due(used_whole)) {
-            self.compact_now(&finished, lone_lane());
+            self.compact_now(&finished, lone_timeline());
         }
     }
 
     #[cold]
-    fn compact_now(&mut self, finished: &dyn Fn(Stamp) -> bool, lone_lane: bool) {
+    fn compact_now(&mut self, finished: &dyn Fn(Stamp) -> bool, lone_timeline: bool) {
         self.inherited.remove_if(finished);
         let Some(parts) = self.parts.take() else { return };
         let (mut spans, mut scattered) = (parts.spans.into_spans(), parts.scattered);
         scattered.forget(finished);
         forget_finished(&mut spans, finished);
-        let may_merge = spans.len() == 1 || (lone_lane && spans.len() >= MANY_SPANS);
+        let may_merge = spans.len() == 1 || (lone_timeline && spans.len() >= MANY_SPANS);
         match may_merge.then(|| merge(&spans)).flatten() {
             Some(whole) if scattered.is_empty() => self.whole = whole,
             Some(accesses) => {
@@ -229,7 +229,7 @@ fn forget_finished(spans: &mut Vec<Span>, finished: &dyn Fn(Stamp) -> bool) {
     });
 }
 
-/// The latest stamps of all the spans, unless more than one lane has written to them.
+/// The latest stamps of all the spans, unless more than one timeline has written to them.
 fn merge(spans: &[Span]) -> Option<Accesses> {
     let writes: Stamps = spans.iter().filter_map(|span| span.accesses.write).collect();
     let reads = spans.iter().flat_map(|span| span.accesses.reads.iter().copied()).collect();

@@ -9,9 +9,9 @@ use std::ops::Range;
 use super::{History, Parts, rule_after_write};
 use crate::order::{Rule, Scatter, Stamp};
 
-/// How many of a lane's reads, and of its writes, are told apart. Older ones count as the oldest of these.
+/// How many of a timeline's reads, and of its writes, are told apart. Older ones count as the oldest of these.
 const MOST_ALIKE: usize = 8;
-/// Past this many entries, a lane's blocks are widened to one range, whatever their sizes.
+/// Past this many entries, a timeline's blocks are widened to one range, whatever their sizes.
 const MOST_ENTRIES: usize = 1024;
 
 /// Unfinished accesses, oldest first.
@@ -38,7 +38,7 @@ impl Entry {
 
 impl History {
     /// Like [`conflicts`](Self::conflicts), for scattered blocks. It may leave out the stamps that do
-    /// not `matter`. If a stamp does not, nor must the earlier ones of its lane.
+    /// not `matter`. If a stamp does not, nor must the earlier ones of its timeline.
     pub fn scattered_conflicts(
         &self,
         blocks: &Scatter,
@@ -111,8 +111,8 @@ impl Scattered {
     }
 
     fn add(&mut self, mut new: Entry) {
-        let (lane, write) = (new.stamp.lane, new.write);
-        let is_kin = |old: &Entry| (old.stamp.lane, old.write) == (lane, write);
+        let (timeline, write) = (new.stamp.timeline, new.write);
+        let is_kin = |old: &Entry| (old.stamp.timeline, old.write) == (timeline, write);
         // Whatever conflicts with these also conflicts with the new access, which comes after them.
         self.0.retain(|old| !((write || is_kin(old)) && new.blocks.covers(&old.blocks)));
 
@@ -177,13 +177,13 @@ mod tests {
             let mut history = History::new(LEN, Stamps::default());
             let mut earlier = Vec::<(Stamp, Vec<usize>, bool, Stamps)>::new();
             let (mut finished, mut is_exact) = (0, true);
-            for (number, (lane, (place, bytes), write, lag)) in (1u64..).zip(accesses) {
+            for (number, (timeline, (place, bytes), write, lag)) in (1u64..).zip(accesses) {
                 if lag % 8 == 0 {
                     finished = number.saturating_sub(lag + 1).max(finished);
                     history.compact_now(&|stamp| stamp.number <= finished, false);
                 }
-                let (stamp, is_finished) = (Stamp { lane, number }, |one: Stamp| one.number <= finished);
-                let previous = earlier.iter().map(|one| one.0).rfind(|one| one.lane == lane);
+                let (stamp, is_finished) = (Stamp { timeline, number }, |one: Stamp| one.number <= finished);
+                let previous = earlier.iter().map(|one| one.0).rfind(|one| one.timeline == timeline);
                 let with_ancestors = |direct: Vec<Stamp>| {
                     let mut all = Stamps::default();
                     for one in direct.into_iter().chain(previous) {
@@ -218,7 +218,7 @@ mod tests {
 
                 let mut counts = BTreeMap::<_, usize>::new();
                 for entry in history.parts.iter().flat_map(|parts| &parts.scattered.0) {
-                    *counts.entry((entry.stamp.lane, entry.write)).or_default() += 1;
+                    *counts.entry((entry.stamp.timeline, entry.write)).or_default() += 1;
                 }
                 is_exact &= counts.values().all(|&count| count < MOST_ALIKE);
             }
@@ -229,7 +229,7 @@ mod tests {
     fn the_list_is_bounded_and_loses_no_access() {
         for shapes in [1, 500] {
             let mut history = History::new(LEN, Stamps::default());
-            let stamp = |t: usize| Stamp { lane: t as u32 % 3, number: t as u64 };
+            let stamp = |t: usize| Stamp { timeline: t as u32 % 3, number: t as u64 };
             let blocks = |t: usize| scatter(t % shapes, 1, [t / 3]);
             for t in 0..5000 {
                 history.record_scattered(blocks(t), false, stamp(t), &|_| false);
@@ -239,7 +239,7 @@ mod tests {
             for t in 0..5000 {
                 let mut found = false;
                 history.scattered_conflicts(&blocks(t), true, &|_| true, &mut |_, one| {
-                    found |= one.lane == stamp(t).lane && one.number >= stamp(t).number;
+                    found |= one.timeline == stamp(t).timeline && one.number >= stamp(t).number;
                 });
                 assert!(found, "access {t}");
             }

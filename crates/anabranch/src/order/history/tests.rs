@@ -7,13 +7,13 @@ use super::*;
 
 const LEN: usize = 40;
 
-/// Each lane's latest number.
+/// Each timeline's latest number.
 type Latest = BTreeMap<u32, u64>;
 
 fn latest(stamps: impl IntoIterator<Item = Stamp>) -> Latest {
     let mut latest = Latest::new();
-    for Stamp { lane, number } in stamps {
-        let held = latest.entry(lane).or_default();
+    for Stamp { timeline, number } in stamps {
+        let held = latest.entry(timeline).or_default();
         *held = number.max(*held);
     }
     latest
@@ -29,8 +29,8 @@ fn span_count(history: History) -> usize {
     history.parts.map_or(1, |parts| parts.spans.into_spans().len())
 }
 
-fn stamp(lane: usize, number: usize) -> Stamp {
-    Stamp { lane: lane as u32, number: number as u64 + 1 }
+fn stamp(timeline: usize, number: usize) -> Stamp {
+    Stamp { timeline: timeline as u32, number: number as u64 + 1 }
 }
 
 fn range() -> impl Strategy<Value = Range<usize>> {
@@ -47,12 +47,12 @@ proptest! {
     fn exactly_the_latest_conflicting_accesses_are_reported(
         accesses in prop::collection::vec((0..4usize, range(), any::<bool>(), 0..20usize), 1..150),
     ) {
-        let earlier_owner = Stamp { lane: 4, number: u64::MAX };
+        let earlier_owner = Stamp { timeline: 4, number: u64::MAX };
         let mut history = History::new(LEN, earlier_owner.into());
         let mut inherited = Some(earlier_owner);
         let mut bytes = vec![Vec::<(Stamp, bool)>::new(); LEN];
         let mut finished = 0;
-        for (number, (lane, range, write, lag)) in accesses.into_iter().enumerate() {
+        for (number, (timeline, range, write, lag)) in accesses.into_iter().enumerate() {
             if lag % 8 == 0 {
                 finished = finished.max(number.saturating_sub(lag) as u64);
                 history.compact_now(&|stamp| stamp.number <= finished, false);
@@ -70,13 +70,13 @@ proptest! {
                 prop_assert_eq!(outstanding, expected(0..LEN, true));
             }
 
-            history.record(range.clone(), write, stamp(lane, number));
+            history.record(range.clone(), write, stamp(timeline, number));
             inherited = inherited.filter(|_| !(write && range == (0..LEN)));
             for byte in &mut bytes[range] {
                 if write {
                     byte.clear();
                 }
-                byte.push((stamp(lane, number), write));
+                byte.push((stamp(timeline, number), write));
             }
         }
     }
@@ -87,14 +87,14 @@ fn check_growth(len: usize, accesses: impl Iterator<Item = (usize, Range<usize>,
     let mut history = History::new(len, Stamps::default());
     let looks = Cell::new(0);
     let look = || looks.set(looks.get() + 1);
-    for (number, (lane, range, write)) in accesses.enumerate() {
+    for (number, (timeline, range, write)) in accesses.enumerate() {
         let finished = |_| {
             look();
             false
         };
         history.compact(range.len() == len, finished, || false);
         history.conflicts(range.clone(), write, |_, _| look());
-        history.record(range, write, stamp(lane, number));
+        history.record(range, write, stamp(timeline, number));
         assert!(looks.get() <= 200 * (number + 1), "{} looks in {number} accesses", looks.get());
     }
 }
@@ -120,7 +120,7 @@ fn scattered_writes_between_wide_reads_stay_cheap() {
 }
 
 #[test]
-fn views_on_many_lanes_stay_cheap() {
+fn views_on_many_timelines_stay_cheap() {
     let view = |t: usize| (t, t * 7919 % ROWS..t * 7919 % ROWS + 1, true);
     check_growth(ROWS, (0..ROWS).map(view));
 }
@@ -136,10 +136,10 @@ fn spans_stay_in_proportion_to_the_unfinished_work() {
 }
 
 #[test]
-fn a_lone_lanes_spans_are_merged_and_keep_every_dependency() {
-    let after_writes_by = |lanes: usize| {
+fn a_lone_timelines_spans_are_merged_and_keep_every_dependency() {
+    let after_writes_by = |timelines: usize| {
         let mut history = History::new(ROWS, Stamps::default());
-        (0..1000).for_each(|t| history.record(t..t + 1, true, stamp(t % lanes, t)));
+        (0..1000).for_each(|t| history.record(t..t + 1, true, stamp(t % timelines, t)));
         history.record(7..8, false, stamp(0, 1000));
         history.compact(false, |_| false, || true);
         history
@@ -156,10 +156,10 @@ fn a_buffer_that_is_used_whole_again_returns_to_one_span() {
         let mut history = History::new(LEN, Stamps::default());
         (0..4).for_each(|at| history.record(at..at + 1, true, stamp(0, at)));
         for number in 0..if write { 1 } else { SHORT_COMPACTION_INTERVAL } {
-            history.compact(true, |stamp| stamp.lane == 0, || false);
+            history.compact(true, |stamp| stamp.timeline == 0, || false);
             history.record(0..LEN, write, stamp(1, number));
         }
         assert!(history.parts.is_none());
-        assert!(matches!(*history.outstanding(), [Stamp { lane: 1, .. }]));
+        assert!(matches!(*history.outstanding(), [Stamp { timeline: 1, .. }]));
     }
 }

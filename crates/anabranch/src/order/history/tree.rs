@@ -3,7 +3,7 @@
 //! The tree is a treap: it is ordered by offset, and a node's pseudo-random priority is above its
 //! children's, which keeps it shallow whatever the order of the accesses. Two things spare an access
 //! from visiting every span in its range:
-//! - A node caches each lane's latest write and read in its subtree.
+//! - A node caches each timeline's latest write and read in its subtree.
 //! - A read of a whole subtree is noted at its root, and moves down only when the subtree changes.
 
 use std::cell::OnceCell;
@@ -33,7 +33,7 @@ struct Node {
     bounds: Range<usize>,
     /// Reads of the whole subtree, which its spans do not list yet.
     subtree_reads: Stamps,
-    /// For each [`Kind`], every lane's latest stamp in the subtree. It is computed on first use.
+    /// For each [`Kind`], every timeline's latest stamp in the subtree. It is computed on first use.
     latest: [OnceCell<Stamps>; 2],
 }
 
@@ -44,12 +44,12 @@ enum Kind {
 }
 
 impl SpanTree {
-    /// Reports each lane's latest write to `range`, and perhaps earlier ones.
+    /// Reports each timeline's latest write to `range`, and perhaps earlier ones.
     pub fn writes(&self, range: &Range<usize>, report: &mut dyn FnMut(Stamp)) {
         self.search(Kind::Write, range, report);
     }
 
-    /// Reports each lane's latest read of `range`, and perhaps earlier ones.
+    /// Reports each timeline's latest read of `range`, and perhaps earlier ones.
     pub fn reads(&self, range: &Range<usize>, report: &mut dyn FnMut(Stamp)) {
         self.search(Kind::Read, range, report);
     }
@@ -159,7 +159,7 @@ impl SpanTree {
         node.right.search_scattered(kind, blocks, matters, report);
     }
 
-    /// Every lane's latest stamp of one kind in this tree.
+    /// Every timeline's latest stamp of one kind in this tree.
     fn latest(&self, kind: Kind) -> &[Stamp] {
         let Some(node) = &self.0 else { return &[] };
         node.latest[kind as usize].get_or_init(|| {

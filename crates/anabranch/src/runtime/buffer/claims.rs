@@ -46,8 +46,7 @@ impl Drop for HostGuard<'_> {
 }
 
 impl Buffer {
-    /// Claims a pinned buffer for the host, then waits for the conflicting work. To write, the caller
-    /// must hold the only right to make such guards.
+    /// Claims a pinned buffer for the host, and then waits for the work that conflicts with that use.
     pub fn host_guard(&self, how: HostUse) -> Outcome<HostGuard<'_>> {
         let write = how != HostUse::Read;
         self.device.check_caller()?;
@@ -74,8 +73,8 @@ impl Buffer {
         Ok(guard)
     }
 
-    /// Until [`end_loan`](Self::end_loan), refuses all accesses but a [borrower's](Mode::Borrower), or
-    /// only writes if the loan is for reading.
+    /// Lends the buffer to other code until [`end_claim`](Self::end_claim). Meanwhile it refuses all accesses but the
+    /// [borrower's](Mode::Borrower). A loan for reading refuses only writes.
     pub fn start_loan(&self, write: bool) -> Outcome {
         let _state = self.state.lock();
         self.check_claims(if write { Mode::Write } else { Mode::Read })?;

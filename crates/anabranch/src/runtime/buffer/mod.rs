@@ -53,7 +53,7 @@ pub(crate) struct Buffer {
 enum Source {
     /// It is one block of a pool.
     Block,
-    /// Likewise, and it holds the temporaries that graphs' foreign code uses.
+    /// It is one block of a pool, and holds the temporaries that foreign code uses in graphs.
     Berths,
     /// It is other code's.
     Foreign,
@@ -198,7 +198,7 @@ impl Buffer {
     fn pending_in(&self, state: &mut State, range: Range<usize>, write: bool) -> Stamps {
         let mut stamps = Stamps::default();
         state.history.conflicts(range, write, |_, stamp| stamps.insert(stamp));
-        stamps.remove_if(|stamp| self.device.lanes().is_finished(stamp));
+        stamps.remove_if(|stamp| self.device.timelines().is_finished(stamp));
         stamps
     }
 
@@ -222,8 +222,8 @@ impl Buffer {
         *self.serial.get_or_init(|| NEXT.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Its usable bytes, unless they have all been marked as unset by now. Pinned and foreign memory counts as
-    /// set. The buffer has its address.
+    /// The usable bytes, if the device has yet to mark some of them as unset. Pinned and foreign memory counts as
+    /// set. The buffer must have its address.
     pub(super) fn unmarked(&self) -> Option<Unmarked> {
         if self.space == Space::Pinned || matches!(self.source, Source::Foreign) {
             return None;

@@ -9,7 +9,7 @@ use super::{Access, Paging, State};
 use crate::base::error::Outcome;
 use crate::base::sync::MutexGuard;
 use crate::order::History;
-use crate::runtime::lanes::SubmitGuard;
+use crate::runtime::timelines::SubmitGuard;
 use crate::runtime::timing::Observed;
 
 /// Tells `guard` what the accesses must follow, and puts its stamp into their buffers' histories.
@@ -30,15 +30,15 @@ pub(in crate::runtime) fn stamp_accesses<'a>(
     }
     for (index, access) in accesses.iter().enumerate() {
         let (buffer, range, write) = (access.buffer, &access.range, access.is_write());
-        let (history, lanes) = (&mut locks.state(index).history, buffer.device.lanes());
+        let (history, timelines) = (&mut locks.state(index).history, buffer.device.timelines());
         if let Some(paging) = access.paging {
             stamp_blocks(access, paging, history, guard, observed.as_deref_mut());
             continue;
         }
         history.compact(
             range.len() == buffer.bytes,
-            |stamp| lanes.is_finished(stamp),
-            || !lanes.is_shared(),
+            |stamp| timelines.is_finished(stamp),
+            || !timelines.is_shared(),
         );
         history.conflicts(range.clone(), write, |rule, earlier| {
             if rule.holds() {
@@ -53,7 +53,7 @@ pub(in crate::runtime) fn stamp_accesses<'a>(
     Ok(())
 }
 
-/// The same steps, for an access to some blocks of its range.
+/// Does what [`stamp_accesses`] does, for one access that uses only some blocks of its range.
 #[cold]
 #[inline(never)]
 fn stamp_blocks<'a>(
@@ -63,9 +63,10 @@ fn stamp_blocks<'a>(
     guard: &mut SubmitGuard,
     mut observed: Option<&mut Observed<'a>>,
 ) {
-    let (lanes, stamp, guard) = (access.buffer.device.lanes(), guard.stamp(), RefCell::new(guard));
-    let finished = |stamp| lanes.is_finished(stamp);
-    history.compact(false, finished, || !lanes.is_shared());
+    let (timelines, stamp, guard) =
+        (access.buffer.device.timelines(), guard.stamp(), RefCell::new(guard));
+    let finished = |stamp| timelines.is_finished(stamp);
+    history.compact(false, finished, || !timelines.is_shared());
     for (blocks, write) in paging.parts(access.range.start, access.is_write()) {
         let matters = |earlier| guard.borrow().would_wait_for(earlier);
         history.scattered_conflicts(&blocks, write, &matters, &mut |rule, earlier| {
@@ -83,12 +84,13 @@ fn stamp_blocks<'a>(
 /// The locks of one operation's buffers.
 struct Locks<'a> {
     guards: SmallVec<[MutexGuard<'a, State>; 16]>,
-    /// Each access's place among the guards, or nothing if each has the guard at its own place.
+    /// For each access, the index of its buffer's guard. It is empty if access `n` has guard `n`.
     places: SmallVec<[usize; 16]>,
 }
 
 impl<'a> Locks<'a> {
-    /// Trying cannot deadlock in any order. It fails only under contention, or for a repeated buffer.
+    /// First tries each lock without waiting, which cannot deadlock in any order. That fails only if another thread
+    /// has one, or if a buffer is named twice.
     #[inline(always)]
     fn acquire(&mut self, accesses: &[Access<'a>]) {
         for access in accesses {

@@ -9,7 +9,7 @@ use crate::order::{Bits, Scatter};
 /// The blocks that one operation may touch.
 #[derive(Default)]
 pub(crate) struct Choice {
-    /// It has all the written ones too.
+    /// The blocks that are read or written.
     pub used: Arc<Bits>,
     pub written: Arc<Bits>,
     /// How many are used.
@@ -63,7 +63,8 @@ impl Paging {
         Ok(())
     }
 
-    /// The blocks that an access at `start` reads, and then any that it writes, each with which it does.
+    /// The blocks that an access at `start` reads, and then any that it writes. The flag of each part says whether it
+    /// is written.
     pub(super) fn parts(&self, start: usize, write: bool) -> impl Iterator<Item = (Scatter, bool)> {
         let parts = [(&self.choice.used, false), (&self.choice.written, true)];
         parts.into_iter().take(1 + usize::from(write)).map(move |(blocks, write)| {

@@ -13,7 +13,8 @@ impl Buffer {
     /// Whether the caller has the only handle.
     pub(in crate::runtime) fn is_alone(self: &Arc<Self>) -> bool {
         let is_alone = Arc::strong_count(self) == 1;
-        // Whoever gave the buffer memory before dropping it has done so by now.
+        // Another thread may have given the buffer memory before it dropped its handle. The fence makes that visible
+        // here.
         fence(Ordering::Acquire);
         is_alone
     }

@@ -46,7 +46,7 @@ impl Arena {
 
     /// Tells a pool who will be the first to use a graph's memory.
     pub(super) fn user(&self) -> User<'_> {
-        User::Stream(self.device.standard_lane(Role::Compute))
+        User::Stream(self.device.standard_timeline(Role::Compute))
     }
 
     /// The block, which is first replaced by a larger one if it has less than `bytes`.

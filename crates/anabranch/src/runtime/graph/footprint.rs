@@ -12,7 +12,7 @@ use crate::runtime::{Access, Choice, Paging, Selection};
 pub(super) struct Footprint {
     /// The reads, then the writes.
     ranges: Vec<Use>,
-    /// Those of temporaries too, whose blocks must also be checked.
+    /// The paged uses. Those of temporaries are among them, because their blocks must be checked too.
     paged: Vec<(Use, PagedUse)>,
     selections: Vec<Arc<Selection>>,
 }

@@ -12,7 +12,7 @@ use crate::runtime::{ALIGNMENT, Buffer};
 pub(super) enum Slot {
     /// Others can see the buffer, so the graph keeps it alive and uses its memory.
     Kept(Arc<Buffer>),
-    /// Nobody else can see it, so it is just this many bytes in the arena.
+    /// Only the graph has the buffer, so it needs no memory of its own. It takes this many bytes in the arena.
     Temporary(usize),
 }
 

@@ -36,7 +36,7 @@ struct Built {
     executable: Shared<Executable>,
     /// The address of the arena.
     base: usize,
-    /// The blocks that its kernels may touch, on a device that holds them to that.
+    /// The blocks of paged arrays that its kernels were told that they may touch. Only the CPU checks that.
     choices: Choices,
 }
 
@@ -45,7 +45,7 @@ impl Program {
     pub fn new(origin: Call, mut tape: Tape, arena: Arc<Arena>, in_order: bool) -> Outcome<Self> {
         let mut steps = std::mem::take(&mut tape.steps);
         let lay_out = |steps: &[TapeStep]| {
-            let building = &arena.device().lanes().graph_building;
+            let building = &arena.device().timelines().graph_building;
             building.on(|| Layout::new(origin, &tape.buffers, steps, &arena, in_order))
         };
         let mut layout = lay_out(&steps)?;
@@ -81,7 +81,7 @@ impl Program {
 
     /// The step in which the device failed, if a replay's `error` comes from one and it is known.
     pub fn failed_step(&self, error: &ErrorKind) -> Option<(&str, Place)> {
-        // A GPU's fault is kept by its driver, and any other by us.
+        // A GPU's fault shows as an error of the driver. Any other fault is recorded in the back end.
         let has_failed = matches!(error, ErrorKind::Driver { .. })
             || self.arena.device().backend().fault().check().is_err();
         self.steps().nth(self.progress.as_ref().filter(|_| has_failed)?.running())
@@ -172,7 +172,7 @@ impl Program {
             self.slots.iter().zip(&self.schedule.offsets).map(start).collect::<Outcome<_>>()?;
         let operations = Vec::from_iter(self.steps.iter().map(|step| with_blocks(step, &choices)));
         let follows_unset = self.arena.device().backend().capabilities().follows_unset;
-        // An empty use follows nothing, not even the earlier users of the temporary's place.
+        // An empty use is ordered after no other step, not even after the earlier users of the temporary's place.
         let temporary = |one: &Use| match self.slots[one.buffer] {
             Slot::Temporary(bytes) if follows_unset && !one.range.is_empty() => {
                 Some((one.buffer, starts[one.buffer]..starts[one.buffer] + bytes))
@@ -192,7 +192,7 @@ impl Program {
             None => device.backend().build(&nodes),
         };
         let executable =
-            Shared::new(device.lanes().graph_building.on(|| device.making_room(build))?);
+            Shared::new(device.timelines().graph_building.on(|| device.making_room(build))?);
         let outdated =
             self.built.lock().replace(Built { executable: executable.clone(), base, choices });
         drop(outdated);

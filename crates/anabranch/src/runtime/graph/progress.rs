@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::backend::{Backend, Executable, Node, Operation};
 use crate::base::error::Outcome;
 
-/// The place of the node that is running, or one that no node has.
+/// The index of the node that is running. While none is, it is past the last index.
 pub(super) struct Progress(Arc<AtomicUsize>);
 
 impl Progress {

@@ -28,7 +28,7 @@ pub(super) struct Berths {
     free: Heap,
     /// The berth of each buffer that has had one, by its place on the tape.
     given: HashMap<usize, Berth>,
-    /// The places of those that were alive at the last look.
+    /// The buffers with berths that were still alive when they were last looked at, by their places on the tape.
     occupants: VecDeque<usize>,
     block_bytes: usize,
     occupied_bytes: usize,
@@ -138,7 +138,8 @@ impl Tape {
         }
     }
 
-    /// The newest occupants are looked at first, and the others in turn.
+    /// Frees the berths of buffers that have been dropped. It looks at the newest buffers first, and at the older
+    /// ones in turn.
     fn free_dropped_berths(&mut self) {
         let Berths { free, given, occupants, occupied_bytes, lineage, .. } = &mut self.berths;
         for _ in 0..occupants.len().min(MOST_LOOKS) {
@@ -149,7 +150,7 @@ impl Tape {
             }
             // A buffer has no step if its code failed.
             let steps = lineage.last_step(place).map_or(self.steps.len(), |last| last + 1);
-            let stamps = (steps > 0).then_some(Stamp { lane: 0, number: steps as u64 });
+            let stamps = (steps > 0).then_some(Stamp { timeline: 0, number: steps as u64 });
             let (address, len) = (given[&place].address, padded(&self.buffers[place]));
             free.free(Block { address, len, stamps: stamps.into_iter().collect() });
             *occupied_bytes -= len;

@@ -17,8 +17,8 @@ use crate::runtime::{Access, Buffer};
 pub(super) struct Outside {
     /// The name of each operation outside the capture, and where the program issued it.
     operations: Vec<(Box<str>, Place)>,
-    /// The first of them on each lane.
-    lanes: HashMap<u32, usize>,
+    /// The first of them on each timeline.
+    timelines: HashMap<u32, usize>,
     /// Their accesses, by the buffer's serial number, so that no buffer is kept alive.
     accesses: Accesses,
     /// The accesses of the first `indexed` steps. Most captures never need them.
@@ -35,7 +35,7 @@ impl Accesses {
         // All the graphs of a pool use these blocks, and keep nothing in them between replays.
         if !buffer.holds_berths() {
             let new = || History::new(buffer.bytes(), Stamps::default());
-            let stamp = Stamp { lane: 0, number: operation as u64 + 1 };
+            let stamp = Stamp { timeline: 0, number: operation as u64 + 1 };
             self.0.entry(buffer.serial()).or_insert_with(new).record(range, write, stamp);
         }
     }
@@ -69,9 +69,9 @@ impl Tape {
     }
 
     /// Remembers an operation outside the capture.
-    pub(super) fn note_outside(&mut self, label: Label, lane: u32, accesses: &[Access]) {
-        let Outside { operations, lanes, accesses: noted, .. } = &mut self.outside;
-        lanes.entry(lane).or_insert(operations.len());
+    pub(super) fn note_outside(&mut self, label: Label, timeline: u32, accesses: &[Access]) {
+        let Outside { operations, timelines, accesses: noted, .. } = &mut self.outside;
+        timelines.entry(timeline).or_insert(operations.len());
         for access in accesses {
             noted.add(operations.len(), access.buffer, access.range.clone(), access.is_write());
         }
@@ -91,9 +91,9 @@ impl Tape {
         Ok(())
     }
 
-    /// Fails if the capturing thread has issued work to `lane`, for which the capture is now to wait.
-    pub(super) fn check_join(&self, label: Label, lane: u32) -> Outcome {
-        let first = self.outside.lanes.get(&lane);
+    /// Fails if the capturing thread has issued work to `timeline`, for which the capture is now to wait.
+    pub(super) fn check_join(&self, label: Label, timeline: u32) -> Outcome {
+        let first = self.outside.timelines.get(&timeline);
         first.map_or(Ok(()), |&first| Err(outside_capture(self.outside.label(first), Some(label))))
     }
 

@@ -18,7 +18,7 @@ pub(crate) struct Tape {
     pub(in crate::runtime) buffers: Vec<Arc<Buffer>>,
     /// The place of each buffer in that list, by its address.
     places: HashMap<usize, usize>,
-    /// Each selection once.
+    /// The sets of blocks that paged uses refer to. Each is listed once.
     pub(in crate::runtime) selections: Vec<Arc<Selection>>,
     /// The place of each selection in that list and what it held, by its address.
     chosen: HashMap<usize, (usize, Arc<Choice>)>,
@@ -48,7 +48,7 @@ pub(in crate::runtime) struct Use {
     pub write: bool,
 }
 
-/// A [`Paging`] by the selection at some place in a list.
+/// A [`Paging`] whose selection is named by its index in the tape.
 #[derive(Clone, Copy)]
 pub(in crate::runtime) struct PagedUse {
     pub block_bytes: usize,

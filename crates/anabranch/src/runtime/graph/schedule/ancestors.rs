@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 /// The length of the window, in words of 64 nodes.
 const WORDS: usize = 32;
 /// How many strands a node remembers.
-const CHAINS: usize = 16;
+const STRANDS: usize = 16;
 
 /// The ancestors of every node so far.
 #[derive(Default)]
@@ -29,7 +29,8 @@ struct Strand {
 struct Node {
     ancestors: Ancestors,
     link: Link,
-    /// A node on a short strand is soon forgotten, but its successor may be on a long one.
+    /// The first node that followed this one. Later nodes soon forget a short strand, but may remember the strand of
+    /// that successor.
     first_successor: Option<usize>,
 }
 
@@ -101,7 +102,7 @@ impl Ancestry {
         for &predecessor in &needs {
             self.nodes[predecessor].first_successor.get_or_insert(ancestors.node);
         }
-        let link = self.append_to_chain(&ancestors, &needs);
+        let link = self.append_to_strand(&ancestors, &needs);
         self.nodes.push(Node { ancestors, link, first_successor: None });
         SmallVec::from_slice(&needs)
     }
@@ -125,7 +126,7 @@ impl Ancestry {
     }
 
     /// Lengthens the longest strand whose last node is an ancestor, or else starts a new one.
-    fn append_to_chain(&mut self, ancestors: &Ancestors, predecessors: &[usize]) -> Link {
+    fn append_to_strand(&mut self, ancestors: &Ancestors, predecessors: &[usize]) -> Link {
         // A young strand may be too short to be remembered, and can grow only through a direct edge.
         let direct = predecessors.iter().map(|&node| &self.nodes[node].link);
         let is_last = |link: &&Link| link.position + 1 == self.strands[link.strand].len;
@@ -162,7 +163,7 @@ impl Ancestors {
         let same_chain = self.furthest.iter().position(|held| held.strand == link.strand);
         let rival = match same_chain {
             Some(at) => self.furthest.get_mut(at),
-            None if self.furthest.len() < CHAINS => return self.furthest.push(link),
+            None if self.furthest.len() < STRANDS => return self.furthest.push(link),
             None => self.furthest.iter_mut().min_by_key(|held| held.position),
         };
         if let Some(rival) = rival.filter(|rival| rival.position < link.position) {

@@ -1,6 +1,6 @@
 //! Which earlier nodes of a graph a read or write of one buffer must follow.
 //!
-//! Eager work has few lanes, so its histories keep one stamp for each. In a graph any number of nodes
+//! Eager work has few timelines, so its histories keep one stamp for each. In a graph any number of nodes
 //! may be independent, and copying lists of them from range to range would take quadratic time. But
 //! all the ranges are known beforehand. So each buffer gets a segment tree over its ranges' ends, and
 //! a node is listed in only a logarithmic number of segments.

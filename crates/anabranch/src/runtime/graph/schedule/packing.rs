@@ -1,4 +1,5 @@
-//! Packs temporaries with hindsight: the largest first, each as low as it can go.
+//! Places the temporaries again once all edges are known. The largest go first, each at the lowest offset that is
+//! free for it.
 
 /// Comparing every pair is worth it up to this many temporaries.
 pub(super) const MOST: usize = 1024;

@@ -13,8 +13,8 @@ const MOST_LOOKS: usize = 4096;
 
 /// The free places of the arena, and the nodes that used each of them last.
 pub(super) struct Places {
-    /// The lane of a stamp in this heap is an index into `last_users`, and its number is the step at
-    /// which the place was freed.
+    /// The free places. This reuses the pool's heap, whose stamps mean something else here: a stamp's timeline is an
+    /// index into `last_users`, and its number is the step at which the place was freed.
     heap: Heap,
     /// For each temporary that has been freed, the nodes that the next one in its place must follow.
     last_users: Vec<NodeList>,
@@ -48,7 +48,7 @@ impl Places {
             looks.get() <= MOST_LOOKS && is_ancestor(user)
         };
         let accept =
-            |stamp: Stamp| self.last_users[stamp.lane as usize].nodes().iter().all(comes_first);
+            |stamp: Stamp| self.last_users[stamp.timeline as usize].nodes().iter().all(comes_first);
         self.heap.find_run(len, true, accept).filter(|place| place + len <= room)
     }
 
@@ -67,14 +67,14 @@ impl Places {
         self.arena_bytes = self.arena_bytes.max(place + len);
         let mut needs = Vec::new();
         for stamp in self.heap.take(place, len).stamps.iter() {
-            self.last_users[stamp.lane as usize].follow(node, &mut needs);
+            self.last_users[stamp.timeline as usize].follow(node, &mut needs);
         }
         needs
     }
 
     /// Frees the place of a temporary that `node` is the last to use.
     pub fn free(&mut self, place: usize, len: usize, node: usize, last_users: NodeList) {
-        let stamp = Stamp { lane: self.last_users.len() as u32, number: node as u64 };
+        let stamp = Stamp { timeline: self.last_users.len() as u32, number: node as u64 };
         self.last_users.push(last_users);
         self.heap.free(Block { address: place, len, stamps: stamp.into() });
     }

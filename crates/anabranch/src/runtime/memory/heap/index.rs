@@ -8,7 +8,7 @@ use crate::order::Stamp;
 
 #[derive(Debug, Default)]
 pub(super) struct Index {
-    /// The lane, number and extent's address of every stamp.
+    /// The timeline, number and extent's address of every stamp.
     by_stamp: BTreeSet<(u32, u64, usize)>,
     by_age: BTreeSet<BusyExtent>,
     /// The start and end of each *stretch*: mapped extents that are adjacent within one region,
@@ -51,7 +51,8 @@ impl Index {
         if extent.class == Class::Hole {
             return;
         }
-        self.by_stamp.extend(extent.stamps.iter().map(|stamp| (stamp.lane, stamp.number, address)));
+        self.by_stamp
+            .extend(extent.stamps.iter().map(|stamp| (stamp.timeline, stamp.number, address)));
         self.by_age.extend(BusyExtent::of(address, extent));
 
         let mut stretch = address..address + extent.len;
@@ -70,7 +71,7 @@ impl Index {
 
     pub fn remove(&mut self, address: usize, extent: &Extent) {
         for stamp in extent.stamps.iter() {
-            self.by_stamp.remove(&(stamp.lane, stamp.number, address));
+            self.by_stamp.remove(&(stamp.timeline, stamp.number, address));
         }
         if let Some(busy) = BusyExtent::of(address, extent) {
             self.by_age.remove(&busy);
@@ -98,20 +99,21 @@ impl Index {
         oldest.map(|busy| busy.address)
     }
 
-    /// The latest stamp of each lane.
+    /// The latest stamp of each timeline.
     pub fn latest_stamps(&self) -> impl Iterator<Item = Stamp> {
-        let last_of_lower_lane =
-            |&&(lane, ..): &&(u32, u64, usize)| self.by_stamp.range(..(lane, 0, 0)).next_back();
-        std::iter::successors(self.by_stamp.last(), last_of_lower_lane)
-            .map(|&(lane, number, _)| Stamp { lane, number })
+        let last_of_lower_timeline = |&&(timeline, ..): &&(u32, u64, usize)| {
+            self.by_stamp.range(..(timeline, 0, 0)).next_back()
+        };
+        std::iter::successors(self.by_stamp.last(), last_of_lower_timeline)
+            .map(|&(timeline, number, _)| Stamp { timeline, number })
     }
 
     /// The address of each extent that has a finished stamp, once for each such stamp.
     pub fn extents_with_finished_work(&self, finished: impl Fn(Stamp) -> bool) -> Vec<usize> {
         let mut addresses = Vec::new();
-        for Stamp { lane, .. } in self.latest_stamps() {
-            let stamps = self.by_stamp.range((lane, 0, 0)..=(lane, u64::MAX, usize::MAX));
-            let done = stamps.take_while(|&&(_, number, _)| finished(Stamp { lane, number }));
+        for Stamp { timeline, .. } in self.latest_stamps() {
+            let stamps = self.by_stamp.range((timeline, 0, 0)..=(timeline, u64::MAX, usize::MAX));
+            let done = stamps.take_while(|&&(_, number, _)| finished(Stamp { timeline, number }));
             addresses.extend(done.map(|&(.., address)| address));
         }
         addresses

@@ -41,8 +41,8 @@ enum Class {
     /// Nobody: the addresses are reserved, but no memory is behind them.
     Hole,
     Anyone,
-    Lane(u32),
-    /// Several lanes have work on it.
+    Timeline(u32),
+    /// Several timelines have work on it.
     Contended,
 }
 
@@ -88,7 +88,7 @@ impl Heap {
     pub fn free(&mut self, Block { address, len, stamps }: Block) {
         let class = match *stamps {
             [] => Class::Anyone,
-            [only] => Class::Lane(only.lane),
+            [only] => Class::Timeline(only.timeline),
             _ => Class::Contended,
         };
         self.coalesce(address, Extent { len, class, stamps });
@@ -118,17 +118,18 @@ impl Heap {
         (end >= range.end).then_some(work)
     }
 
-    /// The start of the lowest run of `len` bytes that is idle or busy on `lane` alone, if that is
-    /// quickly found. Unlike the best fit, it does not depend on which of the lane's work has finished.
+    /// The start of the lowest run of `len` bytes that is idle or busy on `timeline` alone, if that is
+    /// quickly found. Unlike the best fit, it does not depend on which of the timeline's work has finished.
     /// So each pass of a loop gets the same addresses, and its graphs need no patches.
-    pub fn lowest_fit(&self, len: usize, lane: u32) -> Option<usize> {
-        let usable = |extent: &Extent| [Class::Anyone, Class::Lane(lane)].contains(&extent.class);
+    pub fn lowest_fit(&self, len: usize, timeline: u32) -> Option<usize> {
+        let usable =
+            |extent: &Extent| [Class::Anyone, Class::Timeline(timeline)].contains(&extent.class);
         self.first_run_among(self.extents.iter().take(LOWEST_TRIED), len, usable)
     }
 
-    /// The start of the smallest extent that holds `len` bytes and is idle, or busy on `lane` alone.
-    pub fn best_fit(&self, len: usize, lane: Option<u32>) -> Option<usize> {
-        let classes = lane.map(Class::Lane).into_iter().chain([Class::Anyone]);
+    /// The start of the smallest extent that holds `len` bytes and is idle, or busy on `timeline` alone.
+    pub fn best_fit(&self, len: usize, timeline: Option<u32>) -> Option<usize> {
+        let classes = timeline.map(Class::Timeline).into_iter().chain([Class::Anyone]);
         let fits = classes.filter_map(|class| self.smallest(class, len));
         fits.min_by_key(|&(len, _)| len).map(|(_, address)| address)
     }
@@ -196,12 +197,12 @@ impl Heap {
         holes.map(|(&start, extent)| start..end.min(start + extent.len)).collect()
     }
 
-    /// The latest work on any free extent, from each lane.
+    /// The latest work on any free extent, from each timeline.
     pub fn outstanding(&mut self) -> Stamps {
         self.index().latest_stamps().collect()
     }
 
-    /// Drops finished stamps, which lets extents coalesce. A lane's work finishes in order.
+    /// Drops finished stamps, which lets extents coalesce. A timeline's work finishes in order.
     pub fn forget_finished(&mut self, finished: impl Fn(Stamp) -> bool) {
         for address in self.index().extents_with_finished_work(&finished) {
             if let Some(Extent { len, mut stamps, .. }) = self.remove(address) {

@@ -8,7 +8,7 @@ impl Heap {
     /// Removes idle memory for good, until `wanted` bytes are found.
     pub fn take_idle(&mut self, wanted: usize, page: Option<usize>) -> Vec<Range<usize>> {
         let least = (Class::Anyone, self.least_unit(page), 0);
-        let idle = self.by_size.range(least..(Class::Lane(0), 0, 0)).rev();
+        let idle = self.by_size.range(least..(Class::Timeline(0), 0, 0)).rev();
         let ranges = self.units_in(idle.map(|&(_, len, start)| start..start + len), wanted, page);
         for range in &ranges {
             self.take(range.start, range.len());
@@ -17,8 +17,8 @@ impl Heap {
         ranges
     }
 
-    /// Takes such memory whatever its work, until `wanted` bytes are found. The caller must
-    /// [`free`](Self::free) each block again, or [`forget`](Self::forget) it.
+    /// Takes whole pages or regions even if they have unfinished work, until `wanted` bytes are found. The caller
+    /// must [`free`](Self::free) each block again, or [`forget`](Self::forget) it.
     pub fn take_units(&mut self, wanted: usize, page: Option<usize>) -> Vec<Block> {
         let least = self.least_unit(page);
         let stretches = Vec::from_iter(self.index().stretches(least));

@@ -24,11 +24,11 @@ proptest! {
         let mut bytes = [Byte::Hole; 2 * REGION];
         let mut live: Vec<Range<usize>> = Vec::new();
         let mut finished = 0;
-        for (number, (action, len, lane)) in (1..).zip(steps) {
+        for (number, (action, len, timeline)) in (1..).zip(steps) {
             let address = match action {
-                0 => heap.best_fit(len, Some(lane)),
+                0 => heap.best_fit(len, Some(timeline)),
                 1 => heap.oldest_busy(len),
-                2 => heap.find_run(len, true, |stamp| stamp.lane == lane).inspect(|&start| {
+                2 => heap.find_run(len, true, |stamp| stamp.timeline == timeline).inspect(|&start| {
                     for hole in heap.holes_in(start..start + len, PAGE) {
                         assert!(bytes[hole.clone()].iter().all(|&byte| byte == Byte::Hole));
                         bytes[hole.clone()].fill(Byte::Free(None));
@@ -38,7 +38,7 @@ proptest! {
                 }),
                 3 | 4 if !live.is_empty() => {
                     let range = live.swap_remove(len % live.len());
-                    let stamp = Stamp { lane, number };
+                    let stamp = Stamp { timeline, number };
                     bytes[range.clone()].fill(Byte::Free(Some(stamp)));
                     heap.free(Block { address: range.start, len: range.len(), stamps: stamp.into() });
                     None
@@ -66,10 +66,10 @@ proptest! {
             if let Some(start) = address {
                 let block = heap.take(start, len);
                 prop_assert_eq!(start / REGION, (start + len - 1) / REGION);
-                prop_assert!(action == 1 || block.stamps.iter().all(|stamp| stamp.lane == lane));
+                prop_assert!(action == 1 || block.stamps.iter().all(|stamp| stamp.timeline == timeline));
                 for byte in &mut bytes[start..start + len] {
                     let Byte::Free(stamp) = *byte else { panic!("handed out {byte:?}") };
-                    let kept = |s: Stamp| block.stamps.iter().any(|k| k.lane == s.lane && k.number >= s.number);
+                    let kept = |s: Stamp| block.stamps.iter().any(|k| k.timeline == s.timeline && k.number >= s.number);
                     prop_assert!(stamp.is_none_or(kept));
                     *byte = Byte::Live;
                 }
@@ -88,7 +88,7 @@ proptest! {
 }
 
 #[test]
-fn only_the_lowest_fit_ignores_how_far_a_lane_has_come() {
+fn only_the_lowest_fit_ignores_how_far_a_timeline_has_come() {
     type Fit = fn(&Heap, usize) -> Option<usize>;
     let addresses = |fit: Fit, wait_at: u64| {
         let (mut heap, mut rng) = (Heap::default(), fastrand::Rng::with_seed(1));
@@ -102,7 +102,7 @@ fn only_the_lowest_fit_ignores_how_far_a_lane_has_come() {
             let address = fit(&heap, len).unwrap();
             addresses.push(address);
             live.push(Block {
-                stamps: Stamp { lane: 0, number }.into(),
+                stamps: Stamp { timeline: 0, number }.into(),
                 ..heap.take(address, len)
             });
             if live.len() > 3 {

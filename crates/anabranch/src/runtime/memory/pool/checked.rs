@@ -76,16 +76,17 @@ impl Pool {
 
     /// Frees the exact blocks whose work has finished, and returns how much that was.
     pub(super) fn free_retired(&self, state: &mut Locked) -> Outcome<usize> {
-        // The driver waits for all work before it frees, and that may be waiting for this thread.
-        if state.retired.is_empty() || self.lanes.backend.has_lowered_flag() {
+        // The driver waits for all work before it frees. Some of that may be behind a gate that this thread has yet
+        // to open.
+        if state.retired.is_empty() || self.timelines.backend.has_lowered_flag() {
             return Ok(0);
         }
         let is_idle =
-            |block: &mut Block| block.stamps.iter().all(|&stamp| self.lanes.is_finished(stamp));
+            |block: &mut Block| block.stamps.iter().all(|&stamp| self.timelines.is_finished(stamp));
         let (mut released, mut outcome) = (0, Ok(()));
         for Block { address, len, .. } in Vec::from_iter(state.retired.extract_if(.., is_idle)) {
             // SAFETY: the block is a whole allocation, whose work has finished.
-            let free = || unsafe { self.lanes.backend.pages().free(address) };
+            let free = || unsafe { self.timelines.backend.pages().free(address) };
             outcome = outcome.and(MutexGuard::unlocked(state, free));
             state.stats.reserved -= len;
             released += len;

@@ -21,7 +21,7 @@ impl Pool {
     /// Addresses for an array that may grow to `most` bytes, and is about to grow to `first`.
     pub fn take_addresses(&self, first: usize, most: usize, user: User) -> Outcome<usize> {
         if self.page.is_none() {
-            let device = self.lanes.backend.info().id;
+            let device = self.timelines.backend.info().id;
             let lacks = "has no virtual memory management, which an array needs to grow in place";
             return Err(unsupported(format!("{device} {lacks}")));
         }
@@ -30,9 +30,9 @@ impl Pool {
         let span = self.span(state, most);
         let first = self.in_pages(first).min(span);
         self.forget_finished_work(state)?;
-        // No other array can use the pages of a reservation, so only so many are kept. Unmapping may wait
-        // for every stream, and so for a gate that this thread has yet to open.
-        if !self.lanes.backend.has_lowered_flag() {
+        // Only an array in the same reservation can use its cached pages, so their number is limited. But unmapping
+        // may wait for every stream, so none is given back while a gate is closed.
+        if !self.timelines.backend.has_lowered_flag() {
             let surplus = state.heaps[GROWABLE].idle_bytes().saturating_sub(self.allowance(first));
             self.release_idle_in(state, GROWABLE, surplus)?;
         }
@@ -40,7 +40,8 @@ impl Pool {
             return Ok(address);
         }
         let reserve = |state: &mut Locked| loop {
-            let address = MutexGuard::unlocked(state, || self.lanes.backend.pages().reserve(span))?;
+            let address =
+                MutexGuard::unlocked(state, || self.timelines.backend.pages().reserve(span))?;
             if address.is_some() || !self.release_addresses(state)? {
                 return Ok(address);
             }
@@ -79,7 +80,7 @@ impl Pool {
     /// Takes back the addresses of an array that could grow to `most` bytes, and had `grown` so far.
     #[cold]
     pub fn vacate(&self, address: usize, most: usize, grown: usize, mut stamps: Stamps) {
-        stamps.remove_if(|stamp| self.lanes.is_finished(stamp));
+        stamps.remove_if(|stamp| self.timelines.is_finished(stamp));
         let mut state = self.state.lock();
         state.stats.live -= grown.next_multiple_of(ALIGNMENT);
         self.report_to_profiler(&state);
@@ -104,7 +105,7 @@ impl Pool {
             return Ok(false);
         }
         // SAFETY: each is a whole reservation with no pages, which neither an array nor the heap has.
-        let release = |address| unsafe { self.lanes.backend.pages().unreserve(address) };
+        let release = |address| unsafe { self.timelines.backend.pages().unreserve(address) };
         let release_all = || unmapped.into_iter().map(release).fold(Ok(()), Outcome::and);
         MutexGuard::unlocked(state, release_all).map(|()| true)
     }

@@ -13,13 +13,13 @@ use crate::base::sync::MutexGuard;
 
 /// Blocks of at least this size are mapped in large pages.
 pub(super) const HUGE: usize = 1 << 30;
-/// Of the heaps of blocks, only that of large ones has such pages.
+/// The index of the heap of large blocks. The heap of small ones has no large pages.
 const HEAP: usize = 1;
 
 impl Pool {
     /// How many large pages go into `bytes`, on a device that has them.
     pub(super) fn large_pages_in(&self, bytes: usize) -> usize {
-        if self.lanes.backend.pages().has_large_pages() { bytes / LARGE_PAGE } else { 0 }
+        if self.timelines.backend.pages().has_large_pages() { bytes / LARGE_PAGE } else { 0 }
     }
 
     /// The address for a block of `len` bytes that would otherwise go to `address`, by the rules above.
@@ -59,8 +59,10 @@ impl Pool {
 
     /// Replaces the large page at `page` with ordinary ones if it is idle, and says whether it has gone.
     pub(super) fn divide(&self, state: &mut Locked, heap: usize, page: usize) -> Outcome<bool> {
-        // Unmapping may wait for every stream, and so for a gate that this thread has yet to open.
-        if self.lanes.backend.has_lowered_flag() || !state.heaps[heap].take_large_page_if_idle(page)
+        // Unmapping may wait for every stream. A closed gate would make that hang, if this thread is the one to open
+        // it.
+        if self.timelines.backend.has_lowered_flag()
+            || !state.heaps[heap].take_large_page_if_idle(page)
         {
             return Ok(false);
         }

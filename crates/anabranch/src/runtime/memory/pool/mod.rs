@@ -25,7 +25,7 @@ use crate::base::error::{Cause, ErrorKind, Outcome};
 use crate::base::memory::Space;
 use crate::base::sync::{Condvar, Mutex, MutexGuard, Rank};
 use crate::order::{Stamp, Stamps};
-use crate::runtime::lanes::{Lane, Lanes};
+use crate::runtime::timelines::{Timeline, Timelines};
 
 /// Every block starts at a multiple of this, which is what NVIDIA's libraries want.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -39,38 +39,39 @@ const GROWABLE: usize = 2;
 /// Who will use a new block first.
 #[derive(Clone, Copy)]
 pub(crate) enum User<'a> {
-    Stream(&'a Lane),
+    Stream(&'a Timeline),
     /// Gets only blocks with no unfinished work, and may wait for that.
     Host,
-    /// The host, at a time when work may be waiting for it. So it fails rather than wait.
+    /// The host, while queued work may be waiting for it. Waiting for a block could then hang, so the request fails
+    /// instead.
     HostAtOnce,
 }
 
 impl User<'_> {
     #[inline]
-    fn lane(self) -> Option<u32> {
+    fn timeline(self) -> Option<u32> {
         match self {
-            Self::Stream(lane) => Some(lane.index),
+            Self::Stream(timeline) => Some(timeline.index),
             Self::Host | Self::HostAtOnce => None,
         }
     }
 
     fn has_waited_for(self, stamp: Stamp) -> bool {
-        matches!(self, Self::Stream(lane) if lane.has_waited_for(stamp))
+        matches!(self, Self::Stream(timeline) if timeline.has_waited_for(stamp))
     }
 }
 
 pub(in crate::runtime) struct Pool {
     space: Space,
     page: Option<usize>,
-    lanes: Arc<Lanes>,
+    timelines: Arc<Timelines>,
     state: Mutex<State>,
     /// Held, before `state`, while the driver is asked to give or take memory. That memory is then in
     /// no heap, and a request that did not wait for it could fail needlessly.
     resizing: Mutex<Resizing>,
     /// Signalled under `resizing` when an eviction ends.
     evicted: Condvar,
-    /// Kept by the buffers, if arrays are tracked.
+    /// The list of live arrays, if they are tracked. Each buffer enters and removes itself.
     pub ledger: Option<Ledger>,
     pub bounds: Bounds,
 }
@@ -111,7 +112,7 @@ impl State {
         }
     }
 
-    /// The latest work on any cached memory, from each lane.
+    /// The latest work on any cached memory, from each timeline.
     fn outstanding(&mut self) -> Stamps {
         self.move_recent_to_heaps();
         let mut work = Stamps::default();
@@ -122,13 +123,13 @@ impl State {
 }
 
 impl Pool {
-    pub fn new(space: Space, lanes: &Arc<Lanes>, limit: usize) -> Self {
-        let page = lanes.backend.pages().page_size().filter(|_| space == Space::Device);
+    pub fn new(space: Space, timelines: &Arc<Timelines>, limit: usize) -> Self {
+        let page = timelines.backend.pages().page_size().filter(|_| space == Space::Device);
         let stats = MemoryStats { limit: limit.min(isize::MAX as usize), ..MemoryStats::default() };
         Self {
             space,
             page,
-            lanes: lanes.clone(),
+            timelines: timelines.clone(),
             state: Mutex::new(Rank::Pool, State { stats, ..State::default() }),
             resizing: Mutex::new(Rank::PoolResize, Resizing::default()),
             evicted: Condvar::default(),
@@ -153,7 +154,7 @@ impl Pool {
 
     #[inline]
     fn report_to_profiler(&self, State { stats, .. }: &State) {
-        let timers = &self.lanes.timers;
+        let timers = &self.timelines.timers;
         if timers.is_on() {
             timers.sample(self.space, stats.live, stats.reserved.saturating_sub(stats.live));
         }
@@ -183,8 +184,9 @@ impl Pool {
         if !state.admits(len) {
             return Err(self.out_of_memory(&state, bytes));
         }
-        let lane = user.lane();
-        let ready = |stamp: &Stamp| Some(stamp.lane) == lane || self.lanes.is_finished(*stamp);
+        let timeline = user.timeline();
+        let ready =
+            |stamp: &Stamp| Some(stamp.timeline) == timeline || self.timelines.is_finished(*stamp);
         let block = match state
             .recent
             .iter()
@@ -209,9 +211,9 @@ impl Pool {
         state.stats.peak_live = state.stats.peak_live.max(state.stats.live);
         self.report_to_profiler(&state);
         drop(state);
-        if lane.is_none()
+        if timeline.is_none()
             && !block.stamps.is_empty()
-            && let Err(cause) = self.lanes.wait(&block.stamps)
+            && let Err(cause) = self.timelines.wait(&block.stamps)
         {
             self.free_packed(block);
             return Err(cause);
@@ -221,7 +223,7 @@ impl Pool {
 
     #[inline]
     fn free_packed(&self, mut block: Block) {
-        block.stamps.remove_if(|stamp| self.lanes.is_finished(stamp));
+        block.stamps.remove_if(|stamp| self.timelines.is_finished(stamp));
         let mut state = self.state.lock();
         state.stats.live -= block.len;
         self.report_to_profiler(&state);
@@ -235,13 +237,13 @@ impl Pool {
     #[inline(always)]
     fn choose(&self, state: &mut Locked, len: usize, user: User) -> Outcome<Option<usize>> {
         state.move_recent_to_heaps();
-        let (heap, lane) = (state.heap(len), user.lane());
-        let lowest = lane.and_then(|lane| heap.lowest_fit(len, lane));
-        let fit = lowest.or_else(|| heap.best_fit(len, lane));
+        let (heap, timeline) = (state.heap(len), user.timeline());
+        let lowest = timeline.and_then(|timeline| heap.lowest_fit(len, timeline));
+        let fit = lowest.or_else(|| heap.best_fit(len, timeline));
         fit.map_or_else(|| self.find(state, len, user), |fit| Ok(Some(fit)))
     }
 
-    /// The rest of that policy, for when no block is known to be ready.
+    /// Steps 2 to 4 of the policy, for when no cached block is known to be free of work.
     #[cold]
     fn find(&self, state: &mut Locked, len: usize, user: User) -> Outcome<Option<usize>> {
         let ready = |stamp| user.has_waited_for(stamp);
@@ -280,11 +282,11 @@ impl Pool {
         if work.is_empty() {
             return Ok(());
         }
-        let refresh = || work.iter().try_for_each(|stamp| self.lanes.refresh(stamp.lane));
+        let refresh = || work.iter().try_for_each(|stamp| self.timelines.refresh(stamp.timeline));
         MutexGuard::unlocked(state, refresh)?;
         state.move_recent_to_heaps();
         for heap in &mut state.heaps {
-            heap.forget_finished(|stamp| self.lanes.is_finished(stamp));
+            heap.forget_finished(|stamp| self.timelines.is_finished(stamp));
         }
         Ok(())
     }

@@ -97,10 +97,10 @@ impl Pool {
                 .map(|start| state.heaps[heap].add_region(start..start + len, true))
                 .is_some());
         }
-        // The exact size is for processes whose address space is limited.
+        // If a generous reservation fails, the exact size is tried, since the process may have few addresses.
         for size in [len.saturating_mul(2).max(RESERVATION), len] {
             if let Some(start) =
-                MutexGuard::unlocked(state, || self.lanes.backend.pages().reserve(size))?
+                MutexGuard::unlocked(state, || self.timelines.backend.pages().reserve(size))?
             {
                 state.heaps[heap].add_region(start..start + size, false);
                 let hole = std::iter::once(start..start + mapped).collect();
@@ -110,8 +110,8 @@ impl Pool {
         Ok(false)
     }
 
-    /// Maps memory into `holes`, and says whether the limit and the driver allowed all of it.
-    /// The pages are large wherever such a one ends by the address `large_until`.
+    /// Maps memory into `holes`, and says whether the limit and the driver allowed all of it. It uses a large page
+    /// wherever one would end at or before the address `large_until`.
     pub(super) fn map(
         &self,
         state: &mut Locked,
@@ -155,7 +155,7 @@ impl Pool {
             return Ok(false);
         }
         state.stats.reserved += len;
-        let granted = MutexGuard::unlocked(state, || ask(self.lanes.backend.pages()));
+        let granted = MutexGuard::unlocked(state, || ask(self.timelines.backend.pages()));
         let stats = &mut state.stats;
         if granted == Ok(true) {
             stats.driver_allocations += 1;
@@ -175,7 +175,7 @@ impl Pool {
         Ok(released)
     }
 
-    /// The same, from one heap.
+    /// Like [`release_idle`](Self::release_idle), for one heap.
     pub(super) fn release_idle_in(
         &self,
         state: &mut Locked,
@@ -183,7 +183,7 @@ impl Pool {
         wanted: usize,
     ) -> Outcome<usize> {
         // Freeing a whole allocation waits for all streams.
-        if self.page.is_none() && self.lanes.backend.may_wait_for_gate() {
+        if self.page.is_none() && self.timelines.backend.may_wait_for_gate() {
             return Ok(0);
         }
         let (mut released, mut outcome) = (0, Ok(()));
@@ -203,7 +203,7 @@ impl Pool {
         heap: usize,
         range: Range<usize>,
     ) -> Outcome {
-        let pages = self.lanes.backend.pages();
+        let pages = self.timelines.backend.pages();
         // SAFETY: the caller's promise.
         let given = MutexGuard::unlocked(state, || unsafe {
             if self.page.is_some() {

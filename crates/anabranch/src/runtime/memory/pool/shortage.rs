@@ -124,6 +124,6 @@ impl Pool {
         state: &mut Locked,
         work: &Stamps,
     ) -> Outcome {
-        MutexGuard::unlocked(state, || MutexGuard::unlocked(resizing, || self.lanes.wait(work)))
+        MutexGuard::unlocked(state, || MutexGuard::unlocked(resizing, || self.timelines.wait(work)))
     }
 }

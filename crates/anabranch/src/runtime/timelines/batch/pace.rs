@@ -1,8 +1,8 @@
 //! Weighs what holding operations back saves a program against what it may cost.
 //!
-//! A run starts as much later as it was held. That costs no more than the time for which the program then
-//! issues nothing, as when it waits for the result. While the cost outweighs the launches that are saved,
-//! runs get shorter, and then none is held for a while.
+//! Holding a run delays its start. That matters only if the program then stops issuing, as when it waits for the
+//! result. So the loss is the shorter of the delay and that pause. While the losses outweigh the time that graphs
+//! save, runs get shorter, and in the end none is held for a while.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ const PROBATION: u32 = 1024;
 const TOP_LEVEL: u32 = 3;
 
 pub(super) struct Pace {
-    /// How many levels may be used. With none, nothing is held.
+    /// How many lengths of run are allowed, from the shortest up. With none, nothing is held.
     levels: u32,
     debt: Duration,
     since_change: u32,
@@ -58,7 +58,8 @@ impl Pace {
         self.settle(|sent| sent.held_for.min(now - sent.at));
     }
 
-    /// Notes that what was just sent could not wait for the end of its run, whose remainder is as late.
+    /// Notes that the flusher sent a run before it was complete. The rest of that run is delayed just as much, so all
+    /// of the delay is lost.
     pub fn note_cutting_short(&mut self) {
         self.settle(|sent| sent.held_for);
     }

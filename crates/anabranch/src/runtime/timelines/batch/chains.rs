@@ -1,7 +1,7 @@
 //! A device's chains, and when another is worth building or patching.
 //!
 //! Building costs about three times as much as issuing the same operations eagerly. So it is paid for
-//! out of a credit, which a lane that thrashes the cache uses up. Its runs are then issued eagerly.
+//! out of a credit, which a timeline that thrashes the cache uses up. Its runs are then issued eagerly.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -28,10 +28,10 @@ const MOST_CREDIT: usize = 2048 * PRICE;
 /// Patching a library call takes the host as long as so many launches.
 const PATCH_COST: usize = LIBRARY_COST + 2;
 
-/// A lane, and the hash of one of its runs.
+/// A timeline, and the hash of one of its runs.
 pub(super) type Key = (u32, u64);
 
-pub(in crate::runtime::lanes) struct Chains {
+pub(in crate::runtime::timelines) struct Chains {
     by_run: Mutex<LruCache<Key, Variants>>,
     totals: Arc<Totals>,
 }
@@ -52,10 +52,11 @@ struct Share {
     steps: usize,
 }
 
-/// What a lane may still spend on building.
+/// What a timeline may still spend on building.
 pub(super) struct Credit(usize);
 
-/// A chain that is equal to some steps. Its run's chains are out of the cache until this is dropped.
+/// A chain that is ready to replay the steps that it was prepared for. All of its run's chains are out of the cache
+/// until this is dropped, so no other thread patches them.
 pub(super) struct Prepared<'a> {
     cache: &'a Chains,
     key: Key,
@@ -75,11 +76,12 @@ impl Chains {
             + self.totals.steps.load(Relaxed) * STEP_BYTES
     }
 
-    /// Drops the chains of one lane, or of all.
-    pub fn clear(&self, lane: Option<u32>) {
+    /// Drops the chains of one timeline, or of all.
+    pub fn clear(&self, timeline: Option<u32>) {
         let mut by_run = self.by_run.lock();
         let keys = by_run.iter().map(|(key, _)| *key);
-        let keys = Vec::from_iter(keys.filter(|key| lane.is_none_or(|lane| lane == key.0)));
+        let keys =
+            Vec::from_iter(keys.filter(|key| timeline.is_none_or(|timeline| timeline == key.0)));
         let removed = Vec::from_iter(keys.iter().map(|key| by_run.pop(key)));
         drop(by_run);
         drop(removed);

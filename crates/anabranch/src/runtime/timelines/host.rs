@@ -1,9 +1,9 @@
-//! How the host waits for lanes, and learns how far they have come.
+//! How the host waits for timelines, and learns how far they have come.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Kind, Lane, Lanes, RecordedEvent};
+use super::{Kind, RecordedEvent, Timeline, Timelines};
 use crate::base::error::Outcome;
 use crate::base::sync::before_waiting;
 use crate::order::Stamp;
@@ -17,7 +17,7 @@ enum Witness {
     Event(Arc<RecordedEvent>),
 }
 
-impl Lanes {
+impl Timelines {
     /// Blocks until the operations have finished.
     pub fn wait(&self, stamps: &[Stamp]) -> Outcome {
         self.check_caller()?;
@@ -29,17 +29,19 @@ impl Lanes {
         before_waiting();
         // All are sent before any is waited for.
         stamps.iter().for_each(|&stamp| self.demand(stamp));
-        for &Stamp { lane, number } in stamps.iter().filter(|stamp| !self.is_finished(**stamp)) {
+        for &Stamp { timeline, number } in stamps.iter().filter(|stamp| !self.is_finished(**stamp))
+        {
             self.backend.check_may_wait()?;
-            let lane = self.lane(lane);
-            let mut witness = lane.witness(number)?;
+            let timeline = self.timeline(timeline);
+            let mut witness = timeline.witness(number)?;
             if matches!(witness, Witness::Queue) {
-                lane.progress.is_awaited.store(true, Ordering::Relaxed);
-                // An operation that may block is on the queue before it counts as enqueued, but its
-                // thread has recorded an event by then.
-                let is_last = || lane.enqueued() == number && lane.recorded_event(number).is_none();
-                if !lane.queue.wait_briefly(is_last)? {
-                    witness = lane.event_after(number)?.map_or(Witness::Known, Witness::Event);
+                timeline.progress.is_awaited.store(true, Ordering::Relaxed);
+                // Another thread may have put a blocking operation on the queue, which does not count as enqueued
+                // yet. It records an event first, so such an event means that ours is no longer the last.
+                let is_last =
+                    || timeline.enqueued() == number && timeline.recorded_event(number).is_none();
+                if !timeline.queue.wait_briefly(is_last)? {
+                    witness = timeline.event_after(number)?.map_or(Witness::Known, Witness::Event);
                 }
             }
             match &witness {
@@ -47,8 +49,8 @@ impl Lanes {
                 Witness::Queue => {}
                 Witness::Event(recorded) => (**recorded).as_ref().synchronize()?,
             }
-            lane.counts.host_waits.fetch_add(1, Ordering::Relaxed);
-            self.learn(lane, number, &witness);
+            timeline.counts.host_waits.fetch_add(1, Ordering::Relaxed);
+            self.learn(timeline, number, &witness);
         }
         self.timers.collect();
         self.check_fault()
@@ -66,65 +68,65 @@ impl Lanes {
         self.check_fault().map(|()| done)
     }
 
-    fn poll_device(&self, Stamp { lane, number }: Stamp) -> Outcome<bool> {
-        let lane = self.lane(lane);
+    fn poll_device(&self, Stamp { timeline, number }: Stamp) -> Outcome<bool> {
+        let timeline = self.timeline(timeline);
         // Without an event the queue is needed, on which a thread that is issuing may be blocked.
-        let (witness, _alone) = match lane.recorded_event(number) {
+        let (witness, _alone) = match timeline.recorded_event(number) {
             Some(recorded) => (Witness::Event(recorded), None),
-            None => match lane.try_alone() {
-                Some(alone) => (lane.witness(number)?, Some(alone)),
-                None => return lane.request_event().map(|()| false),
+            None => match timeline.try_alone() {
+                Some(alone) => (timeline.witness(number)?, Some(alone)),
+                None => return timeline.request_event().map(|()| false),
             },
         };
         let done = match &witness {
             Witness::Known => true,
-            Witness::Queue => lane.queue.is_idle()?,
+            Witness::Queue => timeline.queue.is_idle()?,
             Witness::Event(recorded) => (**recorded).as_ref().is_done()?,
         };
         if done {
-            self.learn(lane, number, &witness);
+            self.learn(timeline, number, &witness);
         }
         Ok(done)
     }
 
-    /// Finds out how far a lane has come. It records nothing, and does not block.
-    pub fn refresh(&self, lane: u32) -> Outcome {
-        let lane = self.lane(lane);
-        let last = lane.enqueued();
-        if lane.finished() >= last {
+    /// Finds out how far a timeline has come. It records nothing, and does not block.
+    pub fn refresh(&self, timeline: u32) -> Outcome {
+        let timeline = self.timeline(timeline);
+        let last = timeline.enqueued();
+        if timeline.finished() >= last {
             return Ok(());
         }
-        if lane.kind != Kind::Borrowed
-            && let Some(_alone) = lane.try_alone()
-            && lane.queue.is_idle()?
+        if timeline.kind != Kind::Borrowed
+            && let Some(_alone) = timeline.try_alone()
+            && timeline.queue.is_idle()?
         {
-            lane.set_finished(last);
+            timeline.set_finished(last);
         } else {
-            lane.poll_events();
+            timeline.poll_events();
         }
         Ok(())
     }
 
     /// Notes that operation `number` has finished, and so has all that its witness comes after.
-    fn learn(&self, lane: &Lane, number: u64, witness: &Witness) {
+    fn learn(&self, timeline: &Timeline, number: u64, witness: &Witness) {
         if let Witness::Event(recorded) = witness {
             for stamp in recorded.clock.stamps() {
-                self.lane(stamp.lane).set_finished(stamp.number);
+                self.timeline(stamp.timeline).set_finished(stamp.number);
             }
-            lane.set_finished(recorded.number);
+            timeline.set_finished(recorded.number);
         }
-        lane.set_finished(number);
+        timeline.set_finished(number);
     }
 
     /// An event after the operation, or `None` if that is known to have finished.
     #[inline]
     pub fn event_after(&self, stamp: Stamp) -> Outcome<Option<Arc<RecordedEvent>>> {
         self.demand(stamp);
-        self.lane(stamp.lane).event_after(stamp.number)
+        self.timeline(stamp.timeline).event_after(stamp.number)
     }
 }
 
-impl Lane {
+impl Timeline {
     /// Operation `number` must have been enqueued.
     fn witness(&self, number: u64) -> Outcome<Witness> {
         if self.kind != Kind::Borrowed && self.recorded_event(number).is_none() {
@@ -142,13 +144,14 @@ impl Lane {
     }
 }
 
-/// The device's memory is freed next, so borrowed lanes must finish. Each of the other queues
+/// The device's memory is freed next, so borrowed timelines must finish. Each of the other queues
 /// finishes its own work when it is dropped.
-impl Drop for Lanes {
+impl Drop for Timelines {
     fn drop(&mut self) {
-        for (_, lane) in self.all.iter().filter(|(_, lane)| lane.kind == Kind::Borrowed) {
+        for (_, timeline) in self.all.iter().filter(|(_, timeline)| timeline.kind == Kind::Borrowed)
+        {
             if self.process.check().is_ok()
-                && let Ok(Some(recorded)) = lane.event_after(lane.latest().number)
+                && let Ok(Some(recorded)) = timeline.event_after(timeline.latest().number)
             {
                 let _ = (*recorded).as_ref().synchronize();
             }

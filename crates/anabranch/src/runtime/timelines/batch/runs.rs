@@ -1,4 +1,4 @@
-//! Cuts a lane's operations into runs, and recognises the runs that repeat. It sees only patterns.
+//! Cuts a timeline's operations into runs, and recognises the runs that repeat. It sees only patterns.
 //!
 //! Where a run ends depends on its own patterns, so the passes of a loop fall into the same runs even
 //! if nothing marks where a pass begins. Each place has a priority, which is a hash of the four
@@ -34,7 +34,8 @@ pub(super) struct Runs {
     seen: HashMap<u64, u8, FixedState>,
     /// The prefixes of the runs that have been seen twice.
     expected: HashSet<u64, FixedState>,
-    /// The hash of the last run if that was cut, so that the next is not cut for beginning in the same way.
+    /// The hash of the last run if a consumer ended that early, and otherwise 0. It goes into the hash of the next
+    /// run, which may begin with the same operations but must not be cut at the same place.
     salt: u64,
     pub cuts: Cuts,
     pub pace: Pace,
@@ -43,11 +44,11 @@ pub(super) struct Runs {
 #[derive(Clone, Copy, Default)]
 struct Run {
     hash: u64,
-    /// A part of each of the last four patterns.
+    /// 16 bits of each of the last four patterns. Their hash is the priority of this place.
     context: u64,
     highest_priority: u64,
     bytes: usize,
-    /// What issuing it eagerly takes, in launches.
+    /// The host's time for issuing it eagerly, counted in launches.
     cost: usize,
     /// The number of its last operation.
     last: u64,
@@ -107,7 +108,8 @@ impl Runs {
         (!is_new && self.seen.get(&hash) == Some(&2)).then_some(hash)
     }
 
-    /// Ends the current run, and says whether it is expected from now on but was not before.
+    /// Ends the current run. Returns true if it has just been seen for the second time, so that it will be held from
+    /// now on.
     pub fn end(&mut self) -> bool {
         let (Run { hash, is_new, .. }, mut is_learnt) = (self.current, false);
         if self.current.cost >= SHORTEST {

@@ -3,22 +3,23 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::Lanes;
+use super::Timelines;
 use crate::base::fork::Process;
 use crate::base::sync::{Condvar, Mutex, Rank, poll_until, thread};
 
 /// Operations that have been held for this long are sent.
 const PATIENCE: Duration = Duration::from_micros(90);
-/// The thread asks to wake when they are this old. The system adds 50 to 100 µs to any sleep.
+/// The thread asks to be woken when held operations are this old, since the system adds 50 to 100 µs to any sleep.
 const ALARM: Duration = Duration::from_micros(40);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(1);
-/// A lane is watched until it has held nothing for this long, since waking the thread is a system call.
+/// A timeline is watched until it has held nothing for this long, since waking the thread is a system call.
 const LINGER: Duration = Duration::from_millis(2);
 
 /// How long an exiting process waits for a lock, whose holder may be blocked or, after a fork, missing.
 const EXIT_PATIENCE: Duration = Duration::from_millis(100);
 
-/// A device's thread for that, which starts when a lane first holds an operation.
+/// The thread that sends held work once it has waited too long. Each device has one, which starts when a timeline first
+/// holds an operation.
 pub(in crate::runtime) struct Flusher(Arc<Shared>);
 
 struct Shared {
@@ -26,12 +27,12 @@ struct Shared {
     inbox: Mutex<Inbox>,
     arrived: Condvar,
     /// `None` once closed. The thread uses it only under the lock, so it never calls the driver after that.
-    lanes: Mutex<Option<Arc<Lanes>>>,
+    timelines: Mutex<Option<Arc<Timelines>>>,
 }
 
 #[derive(Default)]
 struct Inbox {
-    /// The lanes to start watching.
+    /// The timelines to start watching.
     new: Vec<u32>,
     has_thread: bool,
     closed: bool,
@@ -45,18 +46,18 @@ fn with_started<R>(body: impl FnOnce(&mut Vec<Weak<Shared>>) -> R) -> Option<R> 
 }
 
 impl Flusher {
-    pub fn new(lanes: &Arc<Lanes>) -> Self {
+    pub fn new(timelines: &Arc<Timelines>) -> Self {
         Self(Arc::new(Shared {
-            process: lanes.process,
+            process: timelines.process,
             inbox: Mutex::new(Rank::Leaf, Inbox::default()),
             arrived: Condvar::default(),
-            lanes: Mutex::new(Rank::Flusher, Some(lanes.clone())),
+            timelines: Mutex::new(Rank::Flusher, Some(timelines.clone())),
         }))
     }
 
-    /// Starts to watch a lane, and says whether that is possible.
+    /// Starts to watch a timeline, and says whether that is possible.
     #[cold]
-    pub(super) fn watch(&self, lane: u32) -> bool {
+    pub(super) fn watch(&self, timeline: u32) -> bool {
         let mut inbox = self.0.inbox.lock();
         if !inbox.has_thread {
             let shared = self.0.clone();
@@ -71,7 +72,7 @@ impl Flusher {
                 started.push(Arc::downgrade(&self.0));
             });
         }
-        inbox.new.push(lane);
+        inbox.new.push(timeline);
         self.0.arrived.notify_one();
         !inbox.closed
     }
@@ -94,9 +95,9 @@ impl Shared {
             drop(inbox);
 
             let mut pause = ALARM;
-            match &*self.lanes.lock() {
-                Some(lanes) => watched.retain(|&lane| {
-                    visit(lanes, lane).inspect(|&until| pause = pause.min(until)).is_some()
+            match &*self.timelines.lock() {
+                Some(timelines) => watched.retain(|&timeline| {
+                    visit(timelines, timeline).inspect(|&until| pause = pause.min(until)).is_some()
                 }),
                 None => return,
             }
@@ -109,23 +110,23 @@ impl Shared {
     fn close(&self, deadline: Option<Instant>) {
         self.inbox.lock().closed = true;
         self.arrived.notify_one();
-        let Some(lanes) = self.lanes.lock().take() else { return };
-        for (_, lane) in &lanes.all {
+        let Some(timelines) = self.timelines.lock().take() else { return };
+        for (_, timeline) in &timelines.all {
             let send = |mut batcher: super::Batcher| {
                 batcher.send(None);
                 batcher.batch.since = None;
             };
             poll_until(|| {
-                lanes.try_batcher(lane).map(send).is_some()
+                timelines.try_batcher(timeline).map(send).is_some()
                     || deadline.is_some_and(|deadline| Instant::now() > deadline)
             });
         }
     }
 }
 
-/// Sends what a lane has held for too long. Gives the time until the next visit, if one is needed.
-fn visit(lanes: &Lanes, lane: u32) -> Option<Duration> {
-    let Some(mut batcher) = lanes.try_batcher(lanes.lane(lane)) else {
+/// Sends what a timeline has held for too long. Gives the time until the next visit, if one is needed.
+fn visit(timelines: &Timelines, timeline: u32) -> Option<Duration> {
+    let Some(mut batcher) = timelines.try_batcher(timelines.timeline(timeline)) else {
         return Some(Duration::ZERO);
     };
     let age = batcher.batch.since?.elapsed();

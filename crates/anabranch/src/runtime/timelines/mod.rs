@@ -1,10 +1,10 @@
 //! Joins the plain data of [`order`](crate::order) to real queues.
 //!
-//! A [`Lane`] is a queue that numbers its operations, and [`progress`] says how far they have come. An operation
-//! is enqueued as it is issued, unless the lane's [`batch`] holds it back for an automatic graph.
+//! A [`Timeline`] is a queue that numbers its operations, and [`progress`] says how far they have come. An operation
+//! is enqueued as it is issued, unless the timeline's [`batch`] holds it back for an automatic graph.
 //!
-//! To wait for an operation, a lane or the host needs an event that was recorded after it. While only
-//! one lane of a device has had work, events are recorded on demand, and before an operation that may
+//! To wait for an operation, a timeline or the host needs an event that was recorded after it. While only
+//! one timeline of a device has had work, events are recorded on demand, and before an operation that may
 //! block for good. After that each operation leaves one, so that a consumer waits for its producer and
 //! not for what was queued behind it.
 
@@ -31,22 +31,22 @@ use crate::base::reentry::InsideOperation;
 use crate::base::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Rank};
 use crate::order::Stamp;
 
-/// All the lanes of one device, with the back end that they run on.
-pub(super) struct Lanes {
-    all: boxcar::Vec<Arc<Lane>>,
+/// All the timelines of one device, with the back end that they run on.
+pub(super) struct Timelines {
+    all: boxcar::Vec<Arc<Timeline>>,
     registry: Mutex<reuse::Registry>,
-    /// How many lanes have ever had work.
+    /// How many timelines have ever had work.
     active: AtomicUsize,
-    /// The key of each lane's lock. See [`Rank::Lane`].
+    /// The key of each timeline's lock. See [`Rank::Timeline`].
     lock_key: usize,
-    /// Whether the lane of a new stream batches.
+    /// Whether the timeline of a new stream batches.
     batches: bool,
     chains: batch::Chains,
     pub process: Process,
     pub timers: Timers,
     pub planning: TimeSpent,
     pub graph_building: TimeSpent,
-    /// Declared last: dropping a lane finishes its work, which uses the back end's plans.
+    /// Declared last: dropping a timeline finishes its work, which uses the back end's plans.
     pub backend: Backend,
 }
 
@@ -54,17 +54,17 @@ pub(super) struct Lanes {
 pub(super) enum Kind {
     Ordinary,
     Urgent,
-    /// Other code also uses the queue, and destroys it. So only events tell how far the lane has come.
+    /// Other code also uses the queue, and destroys it. So only events tell how far the timeline has come.
     Borrowed,
 }
 
-// Aligned so that threads on different lanes share no cache line.
+// Aligned so that threads on different timelines share no cache line.
 #[repr(align(128))]
-pub(crate) struct Lane {
+pub(crate) struct Timeline {
     pub(super) index: u32,
     pub(super) queue: Queue,
     pub(super) kind: Kind,
-    /// For traces. Empty if the lane has no name.
+    /// For traces. Empty if the timeline has no name.
     name: Mutex<Arc<str>>,
     state: Mutex<guard::State>,
     events: Mutex<events::Ring>,
@@ -77,7 +77,7 @@ pub(crate) struct Lane {
     counts: Counts,
 }
 
-/// A lane's part of the [`Counters`].
+/// A timeline's part of the [`Counters`].
 #[derive(Default)]
 struct Counts {
     waits: AtomicU64,
@@ -88,7 +88,7 @@ struct Counts {
     graphs_built: AtomicU64,
 }
 
-impl Lane {
+impl Timeline {
     pub(super) fn name(&self) -> Arc<str> {
         self.name.lock().clone()
     }
@@ -97,7 +97,7 @@ impl Lane {
         *self.name.lock() = name.into();
     }
 
-    /// A lane whose queue other code can reach never batches, since that code expects the work to be there.
+    /// A timeline whose queue other code can reach never batches, since that code expects the work to be there.
     pub(super) fn set_batches(&self, on: bool) {
         self.batches.store(on && self.kind != Kind::Borrowed, Ordering::Relaxed);
     }
@@ -172,7 +172,7 @@ impl TimeSpent {
     }
 }
 
-impl Lanes {
+impl Timelines {
     pub fn new(backend: Backend, lock_key: usize, batches: bool) -> Self {
         Self {
             all: boxcar::Vec::new(),
@@ -205,7 +205,7 @@ impl Lanes {
         self.backend.fault().check()
     }
 
-    /// Whether more than one lane has had work.
+    /// Whether more than one timeline has had work.
     #[inline]
     pub fn is_shared(&self) -> bool {
         self.active.load(Ordering::Relaxed) > 1
@@ -214,7 +214,7 @@ impl Lanes {
     /// Whether the host already knows that the operation has finished.
     #[inline]
     pub fn is_finished(&self, stamp: Stamp) -> bool {
-        self.lane(stamp.lane).finished() >= stamp.number
+        self.timeline(stamp.timeline).finished() >= stamp.number
     }
 
     /// An estimate of the device memory that the driver needs for the automatic graphs.
@@ -227,41 +227,41 @@ impl Lanes {
         self.chains.clear(None);
     }
 
-    /// The sum of the lanes' counters. The pools' allocations are not among them.
+    /// The sum of the timelines' counters. The pools' allocations are not among them.
     pub fn counters(&self) -> Counters {
         let mut sum = Counters {
             planning_time: self.planning.total(),
             graph_building_time: self.graph_building.total(),
             ..Counters::default()
         };
-        for (_, lane) in &self.all {
-            sum.operations += lane.latest().number;
-            sum.waits += lane.counts.waits.load(Ordering::Relaxed);
-            sum.event_records += lane.counts.event_records.load(Ordering::Relaxed);
-            sum.host_waits += lane.counts.host_waits.load(Ordering::Relaxed);
+        for (_, timeline) in &self.all {
+            sum.operations += timeline.latest().number;
+            sum.waits += timeline.counts.waits.load(Ordering::Relaxed);
+            sum.event_records += timeline.counts.event_records.load(Ordering::Relaxed);
+            sum.host_waits += timeline.counts.host_waits.load(Ordering::Relaxed);
             sum.streams += 1;
-            let replayed = lane.counts.replayed.load(Ordering::Relaxed);
-            sum.eager += lane.enqueued().saturating_sub(replayed);
+            let replayed = timeline.counts.replayed.load(Ordering::Relaxed);
+            sum.eager += timeline.enqueued().saturating_sub(replayed);
             sum.replayed += replayed;
-            sum.patched += lane.counts.patched.load(Ordering::Relaxed);
-            sum.graphs_built += lane.counts.graphs_built.load(Ordering::Relaxed);
+            sum.patched += timeline.counts.patched.load(Ordering::Relaxed);
+            sum.graphs_built += timeline.counts.graphs_built.load(Ordering::Relaxed);
         }
         sum
     }
 
     #[inline]
-    fn lane(&self, index: u32) -> &Arc<Lane> {
+    fn timeline(&self, index: u32) -> &Arc<Timeline> {
         &self.all[index as usize]
     }
 
-    fn add(&self, queue: Queue, kind: Kind) -> &Arc<Lane> {
+    fn add(&self, queue: Queue, kind: Kind) -> &Arc<Timeline> {
         let index = self.all.push_with(|index| {
-            Arc::new(Lane {
+            Arc::new(Timeline {
                 index: index as u32,
                 queue,
                 kind,
                 name: Mutex::new(Rank::Leaf, Arc::default()),
-                state: Mutex::with_key(Rank::Lane, self.lock_key, guard::State::default()),
+                state: Mutex::with_key(Rank::Timeline, self.lock_key, guard::State::default()),
                 events: Mutex::new(Rank::Events, events::Ring::default()),
                 batch: Mutex::new(Rank::Batch, batch::Batch::default()),
                 batches: AtomicBool::new(false),

@@ -1,10 +1,10 @@
-//! The events that a lane has recorded, which are reused once their operations have finished.
+//! The events that a timeline has recorded, which are reused once their operations have finished.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::Lane;
+use super::Timeline;
 use crate::backend::Event;
 use crate::base::error::Outcome;
 use crate::order::Clock;
@@ -12,10 +12,10 @@ use crate::order::Clock;
 /// The device is asked how far it has come each time this many more events are outstanding.
 const BATCH: usize = 128;
 
-/// An event that comes after one of a lane's operations. It is not recorded again while it is shared.
+/// An event that comes after one of a timeline's operations. It is not recorded again while it is shared.
 pub(crate) struct RecordedEvent {
     pub(super) number: u64,
-    /// What the lane had waited for by then, as far as that is known.
+    /// What the timeline had waited for by then, as far as that is known.
     pub(super) clock: Clock,
     event: Event,
 }
@@ -30,7 +30,7 @@ impl AsRef<Event> for RecordedEvent {
 /// In the order of their operations.
 pub(super) type Ring = VecDeque<Arc<RecordedEvent>>;
 
-impl Lane {
+impl Timeline {
     /// The earliest event that has been recorded at or after operation `number`.
     #[inline]
     pub(super) fn recorded_event(&self, number: u64) -> Option<Arc<RecordedEvent>> {
@@ -58,8 +58,8 @@ impl Lane {
         }
     }
 
-    /// Records an event after the last operation. The lane's clock belongs to whoever is issuing, so
-    /// this event claims to follow nothing else.
+    /// Records an event after the last enqueued operation, for a thread that is not issuing here. That thread cannot
+    /// read the timeline's clock, so the event gets an empty one, which at worst costs a needless wait.
     #[cold]
     pub(super) fn record_late_event(&self) -> Outcome {
         self.record_event(self.enqueued(), &Clock::default(), &mut None)
@@ -92,8 +92,8 @@ impl Lane {
         if ring.len() % BATCH == BATCH - 1 {
             self.poll_middle_event(&ring);
         }
-        // Another thread has recorded one meanwhile. That serves for this operation too, whereas this
-        // one may lie behind a later operation that blocks.
+        // Another thread has recorded an event meanwhile, which serves for this operation too. Ours was recorded
+        // later, perhaps behind an operation that blocks, so it is kept as the spare.
         if ring.back().is_some_and(|latest| latest.number >= number) {
             *spare = Some(recorded);
             return Ok(());
@@ -143,7 +143,7 @@ impl Lane {
         }
     }
 
-    /// Destroys the events of a lane if all their work has finished.
+    /// Destroys the events of a timeline if all their work has finished.
     pub(super) fn drop_events(&self) {
         let mut ring = self.events.lock();
         let is_idle = ring.back().is_none_or(|latest| latest.number <= self.finished());

@@ -1,4 +1,4 @@
-//! How far a lane has come, and who may say so.
+//! How far a timeline has come, and who may say so.
 //!
 //! Operations are numbered from 1, and each counter is the number of the last one to reach its stage:
 //!
@@ -10,9 +10,9 @@
 //! - The *enqueued* ones are on the queue. The batch holds exactly those between the two counters.
 //! - The host knows that the *finished* ones have ended. Any thread may raise this counter.
 //!
-//! Only [`Lanes::publish`] raises the first two. It stores `enqueued` first, so a reader may see that ahead for a moment.
+//! Only [`Timelines::publish`] raises the first two. It stores `enqueued` first, so a reader may see that ahead for a moment.
 //!
-//! A lane has three locks, which are taken in this order. Readers of the counters take none.
+//! A timeline has three locks, which are taken in this order. Readers of the counters take none.
 //!
 //! | Lock | Its holder | May block on the queue |
 //! |---|---|---|
@@ -26,7 +26,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Kind, Lane, Lanes, RecordedEvent};
+use super::{Kind, RecordedEvent, Timeline, Timelines};
 use crate::base::error::Outcome;
 use crate::base::sync::{AtomicBool, AtomicU64};
 use crate::order::{Clock, Stamp};
@@ -36,7 +36,7 @@ pub(super) struct Progress {
     issued: AtomicU64,
     enqueued: AtomicU64,
     finished: AtomicU64,
-    /// The last operation that the host or another lane has asked for. The run that has it ends there.
+    /// The last operation that the host or another timeline has asked for. The run that has it ends there.
     pub demanded: AtomicU64,
     /// Another thread needs an event, and could not take the locks. The next to publish records one.
     pub event_wanted: AtomicBool,
@@ -44,7 +44,7 @@ pub(super) struct Progress {
     /// to which the host can turn, so that its wait does not last through later work.
     pub is_awaited: AtomicBool,
     /// The host has waited for an operation with others queued behind it. From then on, operations on pinned memory
-    /// leave events even if no other lane has work.
+    /// leave events even if no other timeline has work.
     pub host_overlaps: AtomicBool,
 }
 
@@ -52,7 +52,7 @@ pub(super) struct Progress {
 pub(super) enum Stage<'a> {
     Held,
     Enqueued {
-        /// What the lane had waited for before them.
+        /// What the timeline had waited for before them.
         clock: &'a mut Clock,
         spare_event: &'a mut Option<Arc<RecordedEvent>>,
         /// Whether the last of them uses pinned memory.
@@ -60,21 +60,21 @@ pub(super) enum Stage<'a> {
     },
 }
 
-impl Lanes {
+impl Timelines {
     /// Lets other threads see the operations up to `number`, and records an event after them if any is likely to
     /// wait. They count even if that fails. The caller holds `batch`, or holds `state` and has emptied the batch.
     #[inline(always)]
-    pub(super) fn publish(&self, lane: &Lane, number: u64, stage: Stage) -> Outcome {
-        let (progress, mut recorded) = (&lane.progress, Ok(()));
+    pub(super) fn publish(&self, timeline: &Timeline, number: u64, stage: Stage) -> Outcome {
+        let (progress, mut recorded) = (&timeline.progress, Ok(()));
         if let Stage::Enqueued { clock, spare_event, touches_host } = stage {
             if self.is_shared()
-                || lane.kind == Kind::Borrowed
+                || timeline.kind == Kind::Borrowed
                 || progress.event_wanted.load(Relaxed)
                 || (touches_host && progress.host_overlaps.load(Relaxed))
             {
                 progress.event_wanted.store(false, Relaxed);
                 clock.forget(|stamp| self.is_finished(stamp));
-                recorded = lane.record_event(number, clock, spare_event);
+                recorded = timeline.record_event(number, clock, spare_event);
             }
             progress.enqueued.store(number, Release);
         }
@@ -83,11 +83,11 @@ impl Lanes {
     }
 }
 
-impl Lane {
+impl Timeline {
     /// The last operation that has been issued.
     #[inline]
     pub(in crate::runtime) fn latest(&self) -> Stamp {
-        Stamp { lane: self.index, number: self.progress.issued.load(Acquire) }
+        Stamp { timeline: self.index, number: self.progress.issued.load(Acquire) }
     }
 
     #[inline]

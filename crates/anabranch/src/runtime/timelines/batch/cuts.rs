@@ -1,19 +1,19 @@
 //! The places inside runs at which a consumer has been found waiting.
 //!
-//! A run leaves one event, at its end. So where another lane or the host has asked for an operation in the
+//! A run leaves one event, at its end. So where another timeline or the host has asked for an operation in the
 //! middle of a run, later runs that begin in the same way end at that operation.
 
 use std::collections::HashSet;
 
 use foldhash::fast::FixedState;
 
-/// How many of a lane's latest operations can be traced to their places.
+/// How many of a timeline's latest operations can be traced to their places.
 const RECENT: usize = 512;
 /// All places are forgotten after so many runs, or when there are so many, since the consumers may be gone.
 const MOST_RUNS: u32 = 8192;
 const MOST_PLACES: usize = 4096;
 
-/// A place is the hash of a run up to an operation.
+/// The places at which runs must end. A place is named by the hash of its run up to that operation.
 #[derive(Default)]
 pub(super) struct Cuts {
     /// The number and the place of each operation, at its number modulo [`RECENT`].
@@ -34,7 +34,8 @@ impl Cuts {
         !self.places.is_empty() && self.places.contains(&place)
     }
 
-    /// Notes that a run has ended with this operation, so that a consumer of it waits for no other.
+    /// Notes that a run has ended with this operation. A consumer of that one waits for nothing later, so it needs no
+    /// cut.
     pub fn end_run(&mut self, last: u64) {
         self.recent.get_mut(last as usize % RECENT).into_iter().for_each(|entry| entry.0 = 0);
         self.runs += 1;
