@@ -130,18 +130,15 @@ impl Memory<'_, '_> {
                 unsafe { std::slice::from_raw_parts(with_exposed_provenance::<u8>(start), bytes) };
             (start, values.to_vec(), unset)
         };
-        let put =
-            |start: usize, (source, values, unset): (usize, Vec<u8>, Vec<(Range<usize>, Mark)>)| {
-                // SAFETY: as above, and the allocation is writable.
-                unsafe {
-                    with_exposed_provenance_mut::<u8>(start).copy_from(values.as_ptr(), bytes)
-                };
-                let Some(marks) = marks else { return };
-                marks.mark(start..start + bytes, Mark::SET);
-                for (run, mark) in unset {
-                    marks.mark(run.start - source + start..run.end - source + start, mark);
-                }
-            };
+        let put = |start: usize, (source, values, unset): (usize, Vec<u8>, Vec<(Range<_>, _)>)| {
+            // SAFETY: as above, and the allocation is writable.
+            unsafe { with_exposed_provenance_mut::<u8>(start).copy_from(values.as_ptr(), bytes) };
+            let Some(marks) = marks else { return };
+            marks.mark(start..start + bytes, Mark::SET);
+            for (run, mark) in unset {
+                marks.mark(run.start - source + start..run.end - source + start, mark);
+            }
+        };
         for i in 0..count as i64 {
             let place = |vector: Matrix, shift| {
                 vector.moved(vector.steps[0] * i).address.wrapping_add(shift)

@@ -6,6 +6,9 @@ use crate::libraries::boundary::{Pointer, Status, require};
 use crate::libraries::matrix::Matrix;
 use crate::libraries::matrix::Type::{self, F32, F64};
 
+/// Gives the size of a vector, by some norm.
+type Measure = fn([Vec<f64>; 1]) -> f64;
+
 /// The one type of the vectors and the result of an `Ex` routine. `others` are those of its factors and arithmetic.
 fn types<const N: usize>(vectors: [u32; N], others: &[u32]) -> Status<(Type, Type)> {
     let kind = element(vectors[0])?;
@@ -74,7 +77,7 @@ routines! {
         call.reduce(vectors, (result, kind), dot)
     }
     ["Sasum_v2" (F32, sum), "Dasum_v2" (F64, sum), "Snrm2_v2" (F32, norm), "Dnrm2_v2" (F64, norm)]
-    |call, (kind, measure): (Type, fn([Vec<f64>; 1]) -> f64)| (n: Int, x: usize, dx: Int, result: Pointer) {
+    |call, (kind, measure): (Type, Measure)| (n: Int, x: usize, dx: Int, result: Pointer) {
         let x = forward(call, x, kind, n, dx);
         call.reduce([x], (result, kind), measure)
     }
