@@ -68,3 +68,7 @@ pub use trace::{Profile, Timing};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../guide.md")]
+struct Guide;

@@ -8,7 +8,8 @@ use crate::common::{device, read, this_program};
 fn every_row_names_a_test_that_exists() {
     let listed = this_program().arg("--list").output().unwrap();
     let listed = String::from_utf8(listed.stdout).unwrap();
-    let rows = include_str!("../../../../docs/migrating.md").lines();
+    let page = include_str!("../../../../docs/porting.md");
+    let rows = page.split_once("## From MXNet").unwrap().1.lines();
     let tests = rows.filter_map(|row| Some(row.strip_suffix(" |")?.rsplit_once("| ")?.1));
     let tests =
         Vec::from_iter(tests.filter(|&cell| cell != "Test").map(|cell| cell.trim_matches('`')));
