@@ -198,7 +198,7 @@ struct Parameter<T*> {
   struct Argument {
     template <class A, std::enable_if_t<fits<ElementOf<A>, T>, int> = 0>
     Argument(A&& array) noexcept : bound(declare<T>(raw(array))) {
-      // An array that has been moved from stays an error.
+      // A view of no array is null. An array that has been moved from stays an error.
       if (std::is_same_v<std::decay_t<A>, View<ElementOf<A>>> && bound.view.array == nullptr) bound = null();
     }
     template <class Element, std::enable_if_t<fits<Element, T>, int> = 0>
@@ -238,6 +238,8 @@ struct Callback {
   }
 };
 
+using ArrayHandle = Handle<anabranch_array, anabranch_array_free>;
+using SharedArray = std::shared_ptr<ArrayHandle>;
 using KernelHandle = Handle<anabranch_kernel, anabranch_kernel_free>;
 
 // What a device's streams share with it.
@@ -289,6 +291,10 @@ class View {
 
   View() = default;
   View(std::nullptr_t) noexcept {}
+  // With these there are no moves, after which a view would not keep its array alive.
+  View(const View&) = default;
+  View& operator=(const View&) = default;
+  ~View() = default;
   // A view from the C interface does not keep its array alive.
   explicit View(anabranch_view raw) noexcept : raw_(raw) {}
   template <class A, class Found = decltype(std::declval<A>().view()),
@@ -326,10 +332,10 @@ class View {
   friend class View;
   template <class>
   friend class Array;
-  View(anabranch_view raw, std::shared_ptr<anabranch_array> array) noexcept : raw_(raw), array_(std::move(array)) {}
+  View(anabranch_view raw, detail::SharedArray array) noexcept : raw_(raw), array_(std::move(array)) {}
 
   anabranch_view raw_{};
-  std::shared_ptr<anabranch_array> array_;
+  detail::SharedArray array_;
 };
 
 // Elements in device memory, which are freed once the array and its views are gone. That never blocks, even
@@ -339,18 +345,15 @@ class Array {
  public:
   Array() = default;
   // Takes over a handle.
-  explicit Array(anabranch_array* raw) : array_(raw, Deleter()) {}
+  explicit Array(anabranch_array* raw) : array_(std::make_shared<detail::ArrayHandle>(detail::ArrayHandle(raw))) {}
   Array(Array&&) noexcept = default;
   Array& operator=(Array&&) noexcept = default;
   ~Array() = default;
 
   // Null after a move.
-  anabranch_array* get() const noexcept { return array_.get(); }
+  anabranch_array* get() const noexcept { return array_ ? array_->get() : nullptr; }
   // Gives the handle to the caller. Views then no longer keep it alive.
-  [[nodiscard]] anabranch_array* release() noexcept {
-    if (auto* deleter = std::get_deleter<Deleter>(array_)) deleter->frees = false;
-    return std::exchange(array_, nullptr).get();
-  }
+  [[nodiscard]] anabranch_array* release() noexcept { return array_ ? array_->release() : nullptr; }
 
   View<T> view() & noexcept { return {anabranch_all(get()), array_}; }
   View<const T> view() const& noexcept { return {anabranch_all(get()), array_}; }
@@ -371,12 +374,7 @@ class Array {
  private:
   template <class>
   friend class View;
-  struct Deleter {
-    void operator()(anabranch_array* raw) const noexcept { anabranch_array_free(frees ? raw : nullptr); }
-    bool frees = true;
-  };
-
-  std::shared_ptr<anabranch_array> array_;
+  detail::SharedArray array_;
 };
 
 // Gives a kernel a second pointer to just the range of a written argument: `launch(gelu, …)(in_place(x), x)`.

@@ -77,7 +77,7 @@ impl<'a> anabranch_view<'a> {
         }
         match others.into_iter().find(|&(other, _)| self.overlaps(other)) {
             Some(other) => Err(overlap((self, name), other)),
-            // SAFETY: it may be written, and overlaps no other operand. Each array has just one handle.
+            // SAFETY: it may be written, and overlaps no other operand but a twin, which is written too. Each array has just one handle.
             None => Ok(unsafe { view.assume_mut() }),
         }
     }

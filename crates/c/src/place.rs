@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anabranch::Caller;
 
@@ -29,7 +29,9 @@ pub(crate) fn with_next<R>(body: impl FnOnce() -> R) -> R {
 }
 
 fn keep(caller: Caller) -> Option<&'static Caller> {
-    let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+    // In a forked child the lock may be held for ever.
+    let mut all =
+        (0..1000).find_map(|_| ALL.try_lock().inspect_err(|_| std::thread::yield_now()).ok())?;
     if !all.contains(&caller) && all.len() < MOST_PLACES {
         let kept = Box::leak(Box::new(caller));
         all.insert(kept);

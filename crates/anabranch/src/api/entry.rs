@@ -1,7 +1,7 @@
-//! Where each public call on a device or a stream is checked, before it takes any lock.
+//! Where the public calls of a device or a stream are checked, before they take any lock.
 //!
-//! The layers below rely on these checks. They repeat one only where they can be reached in another way: from a
-//! destructor, from a future, or on behalf of a second device.
+//! The layers below rely on these checks. They make one themselves only where they can be reached in another way: by
+//! the host's waits for events, futures and pinned arrays, from a destructor, or on behalf of a second device.
 
 use super::device::Device;
 use super::stream::Stream;

@@ -238,6 +238,24 @@ fn held_work_reaches_a_consumer_while_its_producer_goes_on() {
 }
 
 #[test]
+fn a_thread_that_sends_held_work_takes_back_no_later_operation() {
+    explore_with(RandomScheduler::new_from_seed(0, SCHEDULES), PAGE, |device| {
+        let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
+        let (mut x, mut y, mut z) = (a.array_from(&[0])?, a.array_from(&[0])?, a.alloc::<u32>(1)?);
+        for adds in [4, 4, 2] {
+            a.synchronize()?;
+            (0..adds).try_for_each(|_| a.add_scalar(&mut x, 1))?;
+        }
+        // From now on the stream need not lock its batch.
+        a.set_auto_graphs(false);
+        let before = device.counters().operations;
+        both(|| (0..4).try_for_each(|_| a.add_scalar(&mut y, 1u32)), || b.copy(&x, &mut z))?;
+        assert_eq!(device.counters().operations - before, 5);
+        Ok(())
+    });
+}
+
+#[test]
 fn every_future_is_woken() {
     explore(PAGE, |device| {
         let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());

@@ -15,7 +15,9 @@ impl DeviceCore {
     /// If `cause` may be the driver's lack of memory, trims the pool, and says whether that freed any.
     #[cold]
     pub(super) fn make_room_after(&self, cause: &Cause) -> bool {
-        self.backend().may_lack_memory(cause)
+        // A kernel may be loaded within an operation, where trimming could hang.
+        self.check_caller().is_ok()
+            && self.backend().may_lack_memory(cause)
             && self.trim(Space::Device).is_ok_and(|freed| freed > 0)
     }
 

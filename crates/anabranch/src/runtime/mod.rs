@@ -37,6 +37,5 @@ pub(crate) use notifier::{Spin, WakerSlot};
 pub(crate) use open::{OpenOperation, Submission};
 pub(crate) use recording::{Recording, record};
 pub(crate) use stream::StreamCore;
-pub(crate) use submit::Payload;
 pub(crate) use timed_event::TimedEventCore;
 pub use timelines::Counters;

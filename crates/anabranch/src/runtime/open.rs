@@ -6,9 +6,10 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::buffer::stamp_accesses;
+use super::recording::Payload;
 use super::timelines::SubmitGuard;
 use super::timing::{Begun, Observed};
-use super::{Access, Buffer, Payload, StreamCore, unset};
+use super::{Access, Buffer, StreamCore, unset};
 use crate::backend::{Operation, Queue};
 use crate::base::error::{ErrorKind, Label, Outcome};
 use crate::order::Stamp;
@@ -38,9 +39,11 @@ pub(crate) struct Submission<'a> {
 }
 
 impl StreamCore {
+    /// Like [`submit`](Self::submit), for code that enqueues the work itself. That runs once, before this returns.
+    ///
     /// # Safety
-    /// As for [`submit`](Self::submit).
-    pub(super) unsafe fn submit_code(
+    /// As for `submit`.
+    pub unsafe fn submit_code(
         &self,
         label: Label,
         code: &dyn Fn(&Submission) -> Outcome,

@@ -3,57 +3,35 @@
 use smallvec::SmallVec;
 
 use super::buffer::stamp_accesses;
+use super::recording::Payload;
 use super::timelines::{Answer, Offer};
 use super::timing::Observed;
-use super::{Access, StreamCore, Submission, unset};
+use super::{Access, StreamCore, unset};
 use crate::backend::{Builtin, Kept, Operation, Unmarked};
 use crate::base::error::{Call, Cause, Label, Outcome};
 use crate::base::memory::Space;
 use crate::order::Stamp;
 
-/// What is submitted.
-#[derive(Clone, Copy)]
-pub(crate) enum Payload<'a> {
-    Operation(&'a Operation),
-    /// Code that enqueues work itself, and must not panic. It runs once, before the call returns. In a
-    /// capture, what it enqueues becomes an [`Operation::Foreign`].
-    Code(&'a dyn Fn(&Submission) -> Outcome),
-}
-
-impl<'a> From<&'a Operation> for Payload<'a> {
-    #[inline]
-    fn from(operation: &'a Operation) -> Self {
-        Self::Operation(operation)
-    }
-}
-
 impl StreamCore {
     /// Issues an operation, or records it if this stream is capturing. The public call has been
     /// checked at its entry.
     ///
-    /// The payload gets the address at which each access starts. It may rely on the queue contract
+    /// The operation gets the address at which each access starts. It may rely on the queue contract
     /// for those ranges: each is valid and ordered against all other work, and stays so until the
     /// operation has finished.
     ///
     /// # Safety
-    /// The accesses are the payload's operands, in its order, and it touches no other memory. Whether
-    /// two of them may overlap is for the caller to know. The payload's objects are this device's.
+    /// The accesses are the operation's operands, in its order, and it touches no other memory. Whether
+    /// two of them may overlap is for the caller to know. The operation's objects are this device's.
     #[inline]
     pub unsafe fn submit<'a>(
         &self,
         label: impl Into<Label<'a>>,
-        payload: impl Into<Payload<'a>>,
+        operation: &Operation,
         accesses: &[Access],
     ) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe {
-            match payload.into() {
-                Payload::Operation(operation) => {
-                    self.submit_operation(label.into(), operation, accesses)
-                }
-                Payload::Code(code) => self.submit_code(label.into(), code, accesses),
-            }
-        }
+        unsafe { self.submit_operation(label.into(), operation, accesses) }
     }
 
     /// Submits an operation that only orders work, and so touches no memory. A capture does not
@@ -80,7 +58,7 @@ impl StreamCore {
         accesses: &[Access],
     ) -> Outcome {
         let (timelines, timeline) = (self.device.timelines(), &*self.timeline);
-        if self.is_recorded(label, operation.into(), accesses)? {
+        if self.is_recorded(label, Payload::Operation(operation), accesses)? {
             return Ok(());
         }
         let mut addresses = SmallVec::new();

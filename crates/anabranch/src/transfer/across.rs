@@ -168,7 +168,9 @@ unsafe fn lend_and_copy(
         copying.enqueue(&wait_for_lender, &[])?;
 
         let mut ends = [(&lender, lent), (&copier, copying.address(0))];
-        ends.sort_by_key(|(end, _)| end.access.is_write());
+        if !copier.access.is_write() {
+            ends.reverse();
+        }
         let operation = copy_operation(&ends[0].0.access, &ends[1].0.access);
         let [from, to] = ends.map(|(end, address)| (end.backend(), address));
         let (method, queue) = (Method::between(&lender, &copier), copying.queue());

@@ -4,14 +4,13 @@
 //! thread be made to wait for the last piece, which may be behind a gate that it has yet to open. So the
 //! pieces pass through a scratch buffer on the device, and a single operation touches the shared one.
 
-use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::staging::{SLOT, Slot, download_pieces, upload_pieces};
 use super::{copy, copy_operation};
 use crate::base::error::{Call, Outcome};
 use crate::base::memory::{Space, slice_mut};
-use crate::runtime::{Access, Buffer, Payload, StreamCore, Submission, User};
+use crate::runtime::{Access, Buffer, StreamCore, User};
 
 /// `to` is a write of as many bytes.
 pub(super) fn upload(call: Call, stream: &StreamCore, bytes: &[u8], to: Access) -> Outcome {
@@ -54,39 +53,33 @@ fn in_one_operation(
     call: Call,
     stream: &StreamCore,
     array: Access,
-    exchange: impl FnMut(usize, &mut [u8]),
+    mut exchange: impl FnMut(usize, &mut [u8]),
 ) -> Outcome {
     let (device, is_upload) = (stream.device(), array.is_write());
-    let (exchange, has_run) = (RefCell::new(exchange), Cell::new(false));
-    while !has_run.get() {
+    loop {
         let mut earlier = array.buffer.pending(array.range.clone(), is_upload);
         earlier.insert(stream.end(call)?);
         device.wait(&earlier)?;
 
         let slot = Slot::in_turn(call, device, SLOT)?;
-        let accesses = [array.clone(), slot.memory.0.write()];
-        let code = |submission: &Submission| {
-            if device.backend().may_be_stalled() && !submission.queue().is_idle()? {
-                return Ok(());
-            }
-            has_run.set(true);
-            for at in (0..array.range.len()).step_by(SLOT) {
-                let piece = array.part(at, SLOT.min(array.range.len() - at));
-                let (there, here) = (submission.addresses()[0] + at, submission.addresses()[1]);
-                // SAFETY: the slot is this call's alone, and no copy is using it between two pieces.
-                let exchange =
-                    || exchange.borrow_mut()(at, unsafe { slice_mut(here, piece.range.len()) });
-                let ends = if is_upload { [here, there] } else { [there, here] };
-                is_upload.then(exchange);
-                // SAFETY: both ranges lie within the operation's accesses.
-                unsafe { submission.enqueue(&copy_operation(&piece, &accesses[1]), &ends)? };
-                submission.queue().synchronize()?;
-                (!is_upload).then(exchange);
-            }
-            Ok(())
-        };
-        // SAFETY: the code touches the array's range and the slot, which are the accesses.
-        unsafe { stream.submit(call, Payload::Code(&code), &accesses)? };
+        let staged = slot.memory.0.write();
+        let open = stream.open(call.into(), &[array.clone(), staged.clone()], None)?;
+        if device.backend().may_be_stalled() && !open.queue().is_idle()? {
+            open.close()?;
+            continue;
+        }
+        for at in (0..array.range.len()).step_by(SLOT) {
+            let piece = array.part(at, SLOT.min(array.range.len() - at));
+            let (there, here) = (open.address(0) + at, open.address(1));
+            // SAFETY: the slot is this call's alone, and no copy is using it between two pieces.
+            let mut exchange = || exchange(at, unsafe { slice_mut(here, piece.range.len()) });
+            let ends = if is_upload { [here, there] } else { [there, here] };
+            is_upload.then(&mut exchange);
+            // SAFETY: both ranges lie within the operation's accesses.
+            unsafe { open.enqueue(&copy_operation(&piece, &staged), &ends)? };
+            open.queue().synchronize()?;
+            (!is_upload).then(exchange);
+        }
+        return open.close().and_then(|()| device.check_usable());
     }
-    device.check_usable()
 }

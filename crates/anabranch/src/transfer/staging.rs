@@ -86,7 +86,8 @@ pub(crate) fn download(call: Call, stream: &StreamCore, from: Access, bytes: &mu
     }
     // Other threads may issue the pieces.
     stream.declare_outside_captures(call.into(), std::slice::from_ref(&from))?;
-    match from.buffer.is_shared() {
+    // Another thread may call `try_write` on a pinned array.
+    match from.buffer.is_shared() || from.buffer.space() == Space::Pinned {
         true => shared::download(call, stream, from, bytes),
         false => download_pieces(call, stream, from, bytes),
     }

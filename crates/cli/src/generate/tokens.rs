@@ -48,9 +48,14 @@ impl Tokens {
     pub fn quote(&self, text: &str) -> String {
         let mut quoted = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
-            quoted.push(character);
-            if self.controls.iter().any(|token| text[at..].starts_with(token)) {
-                quoted.push(BREAK);
+            let found = self.controls.iter().filter(|token| text[at..].starts_with(*token));
+            match found.map(String::len).min() {
+                // A token of one character cannot be broken, and has no other spelling.
+                Some(len) if len == character.len_utf8() => {
+                    quoted.push(char::REPLACEMENT_CHARACTER)
+                }
+                Some(_) => quoted.extend([character, BREAK]),
+                None => quoted.push(character),
             }
         }
         quoted

@@ -78,7 +78,7 @@ impl<T: Pod> PinnedArray<T> {
 
     /// Like [`write`](Self::write), for an array that is shared. It fails with
     /// [`HostBorrowed`](crate::ErrorKind::HostBorrowed) if another guard is alive, and so does
-    /// [`read`](Self::read) while this one is.
+    /// [`read`](Self::read) while this one is. A guard that was forgotten counts until the next `write`.
     #[track_caller]
     pub fn try_write(&self) -> Result<HostMut<'_, T>> {
         Call::run("PinnedArray::try_write", |_| self.lend(HostUse::WriteIfFree).map(HostMut))

@@ -108,7 +108,8 @@ impl<'a, T> View<'a, T> {
     ///
     /// # Safety
     /// The memory may be written: it is not that of a [`ReadOnlyArray`](crate::dlpack::ReadOnlyArray). No
-    /// operation or pointer table gets the result together with another operand that overlaps it.
+    /// operation or pointer table gets the result together with another operand that overlaps it, unless both are
+    /// written and become raw pointers, as they do for CUDA code and foreign code but not for a Rust body.
     #[doc(hidden)]
     #[inline]
     pub unsafe fn assume_mut(self) -> ViewMut<'a, T> {

@@ -16,7 +16,7 @@ impl CommunicatorId {
     /// A new id, for devices of the same kind as `device`. This process must last until all have joined.
     #[track_caller]
     pub fn new(device: &Device) -> Result<Self> {
-        device.enter("CommunicatorId::new", |_| Self::make(device))
+        Call::run("CommunicatorId::new", |_| Self::make(device))
     }
 
     pub(super) fn make(device: &Device) -> Outcome<Self> {

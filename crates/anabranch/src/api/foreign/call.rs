@@ -10,7 +10,7 @@ use crate::api::stream::{Gate, Stream};
 use crate::backend::ArgumentList;
 use crate::base::error::{Call, Outcome, Result, unsupported};
 use crate::base::reentry::InsideOperation;
-use crate::runtime::{Access, Payload, Submission, Suspect};
+use crate::runtime::{Access, Submission, Suspect};
 
 impl Stream {
     /// Lets other CUDA code enqueue work, which is ordered and captured like any operation.
@@ -59,7 +59,7 @@ impl Stream {
         let submit = |accesses: &[Access]| unsafe {
             if self.core.device().backend().capabilities().raw_streams {
                 let code = |one: &Submission| run(Way::Enqueues(one), one.addresses());
-                self.core.submit(call.labelled(name), Payload::Code(&code), accesses)
+                self.core.submit_code(call.labelled(name), &code, accesses)
             } else {
                 self.run_on_host(call, name, accesses, run)
             }
@@ -102,7 +102,7 @@ impl Stream {
             unsafe { submission.enqueue(&gate.core.wait_operation(), &[]) }
         };
         // SAFETY: the operation lasts until the gate opens, which is after `run`.
-        unsafe { self.core.submit(call.labelled(name), Payload::Code(&hold), accesses)? };
+        unsafe { self.core.submit_code(call.labelled(name), &hold, accesses)? };
         let Some((event, addresses)) = arrival.into_inner() else { return Ok(()) };
         event.synchronize()?;
         run(Way::OnHost { earlier: &earlier, scratch: &RefCell::default() }, &addresses)

@@ -75,7 +75,7 @@ impl<T, A> Loan<T, A> {
         self.len == 0
     }
 
-    /// Ends the loan, and gives back what was lent. If this fails, the end of the borrower's work cannot
+    /// Ends the loan, and gives back what was lent. If the device has failed, the end of the borrower's work cannot
     /// be known, so the memory stays lent for good.
     #[track_caller]
     pub fn take_back(mut self) -> Result<A> {

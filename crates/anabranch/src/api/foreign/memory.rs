@@ -24,8 +24,8 @@ impl Device {
         self.enter("wait_for_deleters", |_| {
             let are_dropped = self.core.owners.barrier();
             while !are_dropped() {
-                // A device that has failed leaks its owners.
                 self.core.backend().check_may_wait()?;
+                // A device that has failed leaks its owners, so its error ends the wait.
                 self.core.poll(&self.core.latest())?;
                 std::thread::sleep(Duration::from_micros(100));
             }

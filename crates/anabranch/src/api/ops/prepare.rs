@@ -225,7 +225,7 @@ impl Device {
     #[track_caller]
     pub fn prepare(&self, library_call: &LibraryCall) -> Result<()> {
         self.enter("prepare", |call| {
-            self.core.check_usable()?;
+            self.core.backend().fault().check()?;
             let (mut problem, tuning) = library_call.problem()?;
             library_call.place(&mut problem)?;
             let [inputs, _, results, _] = problem.work.lens();

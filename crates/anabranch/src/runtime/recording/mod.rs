@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use forks::Forks;
 pub(super) use tape::{PagedUse, Tape, TapeStep, Use};
 
-use super::{Access, Arena, Buffer, DeviceCore, Payload, Role, StreamCore, Submission};
+use super::{Access, Arena, Buffer, DeviceCore, Role, StreamCore, Submission};
 use crate::backend::{Operation, Shared};
 use crate::base::error::{Call, ErrorKind, Label, Outcome, system};
 use crate::base::sync::{Mutex, Rank};
@@ -25,6 +25,14 @@ use crate::base::sync::{Mutex, Rank};
 thread_local! {
     /// The captures whose closures this thread is running.
     static OF_THIS_THREAD: RefCell<Vec<Arc<Recording>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What is recorded.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    Operation(&'a Operation),
+    /// What this code enqueues becomes an [`Operation::Foreign`].
+    Code(&'a dyn Fn(&Submission) -> Outcome),
 }
 
 /// What a device knows of its open captures.

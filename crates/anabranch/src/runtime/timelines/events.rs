@@ -54,15 +54,9 @@ impl Timeline {
             if recorded.is_some() {
                 return Ok(recorded);
             }
-            self.record_late_event()?;
+            // Only the thread that is issuing can read the clock. An empty one at worst costs a needless wait.
+            self.record_event(self.enqueued(), &Clock::default(), &mut None)?;
         }
-    }
-
-    /// Records an event after the last enqueued operation, for a thread that is not issuing here. That thread cannot
-    /// read the timeline's clock, so the event gets an empty one, which at worst costs a needless wait.
-    #[cold]
-    pub(super) fn record_late_event(&self) -> Outcome {
-        self.record_event(self.enqueued(), &Clock::default(), &mut None)
     }
 
     /// Records an event after operation `number`, which has been put on the queue. It uses `spare` if

@@ -10,7 +10,8 @@
 //! - The *enqueued* ones are on the queue. The batch holds exactly those between the two counters.
 //! - The host knows that the *finished* ones have ended. Any thread may raise this counter.
 //!
-//! Only [`Timelines::publish`] raises the first two. It stores `enqueued` first, so a reader may see that ahead for a moment.
+//! Only [`Timelines::publish`] raises the first two. It records the event, and then stores `enqueued` and `issued` in that
+//! order. So while it runs, a reader may see `finished` or `enqueued` ahead of the next counter.
 //!
 //! A timeline has three locks, which are taken in this order. Readers of the counters take none.
 //!
@@ -38,7 +39,7 @@ pub(super) struct Progress {
     finished: AtomicU64,
     /// The last operation that the host or another timeline has asked for. The run that has it ends there.
     pub demanded: AtomicU64,
-    /// Another thread needs an event, and could not take the locks. The next to publish records one.
+    /// Another thread needs an event, and could not take the locks. The next to enqueue records one.
     pub event_wanted: AtomicBool,
     /// The host is polling the queue, or is about to wait for a download. The next to issue first records an event,
     /// to which the host can turn, so that its wait does not last through later work.
@@ -78,7 +79,11 @@ impl Timelines {
             }
             progress.enqueued.store(number, Release);
         }
-        progress.issued.store(number, Release);
+        // A thread that sends held operations must not store this: they count as issued already, and the next
+        // operation may have been published since `enqueued` caught up.
+        if progress.issued.load(Relaxed) < number {
+            progress.issued.store(number, Release);
+        }
         recorded
     }
 }
