@@ -108,6 +108,14 @@ fn a_missing_compiler_is_explained() {
 }
 
 #[test]
+fn the_emulator_within_the_command_is_the_one_just_built() {
+    let built = Path::new(env!("CARGO_BIN_EXE_anabranch")).with_file_name("deps");
+    let mut command = emulate(&["sh", "-c", r#"cmp "$CUDA_HOME/lib64/$0" "$0""#]);
+    command.arg("libanabranch_emulator.so").current_dir(built).env_remove("ANABRANCH_EMULATOR");
+    assert_eq!(outcome(&mut command), (Some(0), String::new()));
+}
+
+#[test]
 fn the_command_exports_nothing_of_the_emulator() {
     let (status, symbols) = outcome(Command::new("nm").arg(env!("CARGO_BIN_EXE_anabranch")));
     assert!(status == Some(0) && symbols.contains(" main\n") && !symbols.contains(" cudaMalloc\n"));

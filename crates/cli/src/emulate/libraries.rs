@@ -64,17 +64,6 @@ pub fn chosen_emulator() -> Result<Option<PathBuf>> {
     choice.map(whole).transpose()
 }
 
-// Unlike `include_bytes!`, this needs no file under `cargo check`, which does not build one.
-#[cfg(all(feature = "emulator", not(test)))]
-std::arch::global_asm!(
-    ".pushsection .rodata.anabranch_emulator, \"a\"",
-    ".globl anabranch_emulator_file; .hidden anabranch_emulator_file; .balign 8",
-    "anabranch_emulator_file: .quad 3f - 2f",
-    concat!("2: .incbin \"", env!("EMULATOR_FILE"), "\""),
-    "3: .popsection",
-    options(raw)
-);
-
 /// The emulator's file. It is data here, so none of its symbols is this program's.
 #[cfg(all(feature = "emulator", not(test)))]
 fn embedded_emulator() -> Option<&'static [u8]> {
@@ -82,7 +71,7 @@ fn embedded_emulator() -> Option<&'static [u8]> {
         static anabranch_emulator_file: usize;
     }
     let length = &raw const anabranch_emulator_file;
-    // SAFETY: the assembly above defines a length and that many bytes after it, which never change.
+    // SAFETY: `build.rs` defines a length and that many bytes after it, which never change.
     Some(unsafe { std::slice::from_raw_parts(length.add(1).cast(), *length) })
 }
 
