@@ -114,7 +114,7 @@ impl FromStr for Checks {
                 Err(format!("there is no check `{word}`; choose from {}", names.join(", ")))
             }
         };
-        let all = Self::default().0;
+        let (all, list) = (Self::default().0, list.to_ascii_lowercase());
         let mut set = if list.trim_start().starts_with("no-") { all } else { 0 };
         for word in list.split(',').map(str::trim) {
             set = match (word, word.strip_prefix("no-")) {
@@ -139,7 +139,7 @@ mod tests {
             let chosen = Check::ALL.iter().filter(|&&check| checks.has(check));
             chosen.map(|check| check.name()).collect::<Vec<_>>().join(" ")
         };
-        assert_eq!(names("host, order"), "order host");
+        assert_eq!(names("Host, ORDER"), "order host");
         assert_eq!(names("no-unset,no-races"), "order host memory traps");
         assert_eq!(names("all,no-order"), "host memory races unset traps");
         assert_eq!(names("none"), "");

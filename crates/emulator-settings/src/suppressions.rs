@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use crate::{Check, Kind};
 
-/// Rules, one on each line, of the form `KIND:PATTERN`. A line that starts with `#` is a comment.
+/// Rules, one on each line, of the form `KIND:PATTERN`. A word that starts with `#` starts a comment.
 ///
-/// `KIND` is a [`Kind`], a [`Check`] or `*`. The pattern is compared with each kernel, call, function and
-/// `file:line` in the report. It must match whole words there, and `*` stands for any text.
+/// `KIND` is a [`Kind`], a [`Check`] or `*`, in any letter case. The pattern is compared with each kernel, call,
+/// function and `file:line` in the report. It must match whole words there, and `*` stands for any text. Spaces
+/// count only between words.
 #[derive(Clone, Debug, Default)]
 pub struct Suppressions(Vec<(String, String)>);
 
@@ -23,15 +24,28 @@ impl Suppressions {
     pub fn cover(&self, kind: Kind, names: &[&str]) -> bool {
         self.0.iter().any(|(word, pattern)| {
             ["*", kind.name(), kind.check().name()].contains(&word.as_str())
-                && names.iter().any(|name| occurs(pattern, name))
+                && names.iter().any(|name| occurs(pattern, &tight(name)))
         })
     }
+}
+
+fn is_in_word(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || *byte == b'_'
+}
+
+/// The text with one space between words, and none elsewhere.
+fn tight(text: &str) -> String {
+    text.split_whitespace().fold(String::new(), |all, next| {
+        let ends = [all.as_bytes().last(), next.as_bytes().first()];
+        let is_gap = ends.iter().all(|end| end.is_some_and(is_in_word));
+        all + if is_gap { " " } else { "" } + next
+    })
 }
 
 /// Whether `pattern` matches a part of `text` that neither starts nor ends within a word.
 fn occurs(pattern: &str, text: &str) -> bool {
     let (pattern, text) = (pattern.as_bytes(), text.as_bytes());
-    let in_word = |at: usize| text.get(at).is_some_and(|c| c.is_ascii_alphanumeric() || *c == b'_');
+    let in_word = |at: usize| text.get(at).is_some_and(is_in_word);
     let is_edge = |at: usize| !(in_word(at.wrapping_sub(1)) && in_word(at));
     // For each position in the text: whether a match of the pattern so far can end there.
     let mut ends: Vec<bool> = (0..=text.len()).map(is_edge).collect();
@@ -53,18 +67,24 @@ impl FromStr for Suppressions {
         let kinds = Kind::ALL.iter().map(|kind| kind.name());
         let words: Vec<_> =
             kinds.chain(Check::ALL.iter().map(|check| check.name())).chain(["*"]).collect();
-        let rule = |(line, number): (&str, usize)| match line.split_once(':') {
-            Some((word, _)) if !words.contains(&word.trim()) => Err(format!(
-                "line {number}: `{word}` is no kind of report; choose from {}",
-                words.join(", ")
-            )),
-            Some((word, pattern)) if !pattern.is_empty() => {
-                Ok((word.trim().into(), pattern.trim().into()))
-            }
-            _ => Err(format!("line {number}: expected KIND:PATTERN, not `{line}`")),
+        let rule = |(line, number): (String, usize)| {
+            let parts = line.split_once(':').filter(|(_, pattern)| !pattern.is_empty());
+            let unlike = || format!("line {number}: expected KIND:PATTERN, not `{line}`");
+            let (word, pattern) = parts.ok_or_else(unlike)?;
+            let known = words.iter().find(|known| known.eq_ignore_ascii_case(word.trim()));
+            let unknown = || {
+                let words = words.join(", ");
+                format!("line {number}: `{word}` is no kind of report; choose from {words}")
+            };
+            Ok((known.ok_or_else(unknown)?.to_string(), tight(pattern)))
         };
-        let lines = text.lines().map(str::trim).zip(1..);
-        let rules = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+        let bare = |line: &str| {
+            let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
+            words.collect::<Vec<_>>().join(" ")
+        };
+        // Some editors start a file with a byte-order mark.
+        let lines = text.trim_start_matches('\u{feff}').lines().map(bare).zip(1..);
+        let rules = lines.filter(|(line, _)| !line.is_empty());
         rules.map(rule).collect::<Result<_, _>>().map(Self)
     }
 }
@@ -82,6 +102,16 @@ mod tests {
         assert!(!rules.cover(Kind::Barrier, &["train.cu:12"]));
         assert!(rules.cover(Kind::UseAfterFree, &["fused_kernel3<float>"]));
         assert!(!rules.cover(Kind::UseAfterFree, &["fused_kernel32"]));
+    }
+
+    #[test]
+    fn spacing_line_ends_and_the_case_of_a_kind_do_not_matter() {
+        let text = "\u{feff}\tRACE : a.cu : 7  # known\r\n\r\nUnset-Value:f<unsigned   int,4>\r\n";
+        let rules: Suppressions = text.parse().unwrap();
+        assert!(rules.cover(Kind::Race, &["a.cu:7 (inlined from b.h:3)"]));
+        assert!(!rules.cover(Kind::Race, &["A.cu:7"]));
+        assert!(rules.cover(Kind::UnsetValue, &["f<unsigned int, 4>"]));
+        assert!(!rules.cover(Kind::UnsetValue, &["f<unsignedint, 4>"]));
     }
 
     #[test]
