@@ -2,24 +2,23 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::panic::Location;
 use std::sync::Arc;
 
 use super::berths::Berths;
 use super::outside::Outside;
 use crate::backend::Operation;
-use crate::base::error::{Label, Outcome, invalid};
+use crate::base::error::{Label, Outcome, Place, invalid};
 use crate::runtime::{Access, Buffer, Choice, Mode, Paging, Selection};
 
 /// The operations of a capture, in the order in which they were issued.
 #[derive(Default)]
 pub(crate) struct Tape {
-    pub(in crate::runtime) steps: Vec<Step>,
+    pub(in crate::runtime) steps: Vec<TapeStep>,
     /// Each buffer once, so that its reference count tells whether anyone else still has it.
     pub(in crate::runtime) buffers: Vec<Arc<Buffer>>,
     /// The place of each buffer in that list, by its address.
     places: HashMap<usize, usize>,
-    /// Each selection once.
+    /// The sets of blocks that paged uses refer to. Each is listed once.
     pub(in crate::runtime) selections: Vec<Arc<Selection>>,
     /// The place of each selection in that list and what it held, by its address.
     chosen: HashMap<usize, (usize, Arc<Choice>)>,
@@ -29,9 +28,9 @@ pub(crate) struct Tape {
     pub(super) outside: Outside,
 }
 
-pub(in crate::runtime) struct Step {
+pub(in crate::runtime) struct TapeStep {
     pub name: Box<str>,
-    pub location: &'static Location<'static>,
+    pub location: Place,
     pub operation: Operation,
     /// Within a graph, a paged use counts as one of all its range.
     pub uses: Vec<Use>,
@@ -49,7 +48,7 @@ pub(in crate::runtime) struct Use {
     pub write: bool,
 }
 
-/// A [`Paging`] by the selection at some place in a list.
+/// A [`Paging`] whose selection is named by its index in the tape.
 #[derive(Clone, Copy)]
 pub(in crate::runtime) struct PagedUse {
     pub block_bytes: usize,
@@ -83,7 +82,7 @@ impl Tape {
             let (buffer, write) = (self.place(access.buffer), access.is_write());
             uses.push(Use { buffer, range: access.range, write });
         }
-        self.steps.push(Step { name: name.into(), location, operation, uses, paged, berthed });
+        self.steps.push(TapeStep { name: name.into(), location, operation, uses, paged, berthed });
         Ok(())
     }
 
@@ -105,7 +104,7 @@ impl Tape {
     }
 }
 
-impl Step {
+impl TapeStep {
     /// Each use, with its paging if it has any.
     pub fn operands(&self) -> impl Iterator<Item = (&Use, Option<PagedUse>)> {
         let mut paged = self.paged.iter().peekable();
