@@ -40,6 +40,8 @@ static void detect(network net) {
 static void train(network net) {
     enum { STEPS = 20 };
     float *x = malloc(net.batch * net.inputs * sizeof *x), *y = malloc(net.batch * net.c * sizeof *y), losses[STEPS];
+    /* Darknet sets this only for some kinds of layer, and its CPU code never clears the gradients of the others. */
+    for (int i = 0; i < net.n; i++) net.layers[i].train = 1;
     for (int step = 0; step < STEPS; step++) {
         for (int i = 0; i < net.batch; i++) {
             int class = uniform() * net.c;
