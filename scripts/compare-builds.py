@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Times two builds of Anabranch on the rows of `anabranch bench`, taking turns on each row.
 
-For example: scripts/compare-builds.py old-pack new-pack out.json --rounds 5 launch ping_pong
+For example: scripts/compare-builds.py old new out.json --rounds 5 launch ping_pong
 
-Each folder holds an `anabranch` command, as one made by scripts/pack-gpu does. ANABRANCH_DEVICE
-chooses the device.
+Each folder holds an `anabranch` command, as the archive from scripts/pack-gpu does once it is
+unpacked. ANABRANCH_DEVICE chooses the device.
 """
 
 from __future__ import annotations
