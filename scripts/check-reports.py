@@ -189,6 +189,7 @@ def main() -> None:
             check_planted(planted)
         check_settings(planted, folder)
         check_planted(build("libraries", folder, "-lcublas", "-lcublasLt", "-lcurand"), "libraries.cu")
+        check_planted(build("driver", folder, "-lcuda"), "driver.cu")
         check_random(build("random", folder), count, seed)
 
 

@@ -55,7 +55,10 @@ fn candle_entry_points_all_load_on_the_cpu() {
     // Macros make the names of the kernels, so they are taken from the PTX that has just been cached. The folder
     // `CANDLE_PTX` has what nvcc has made of the files with host code.
     let (mut loaded, mut refused) = (0, Vec::new());
-    let folders = [cache().join("kernels"), std::env::var_os("CANDLE_PTX").expect("CANDLE_PTX is not set").into()];
+    let folders = [
+        cache().join("kernels"),
+        std::env::var_os("CANDLE_PTX").expect("CANDLE_PTX is not set").into(),
+    ];
     for entry in folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap()) {
         let entry =
             String::from_utf8_lossy(&std::fs::read(entry.unwrap().path()).unwrap()).into_owned();

@@ -14,6 +14,10 @@ mod launch;
 #[cfg(target_os = "linux")]
 mod libraries;
 #[cfg(target_os = "linux")]
+mod nvrtc;
+#[cfg(target_os = "linux")]
+mod smi;
+#[cfg(target_os = "linux")]
 mod toolkit;
 #[cfg(target_os = "linux")]
 mod tools;
@@ -37,6 +41,9 @@ pub struct Args {
     /// The memory of each GPU, such as 512M or 16G [default: 8G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
+    /// The version of CUDA that the driver has, such as 12.0 [default: 13.0]
+    #[arg(long, value_name = "VERSION")]
+    cuda: Option<String>,
     /// The checks to make, such as `order,host`, or to leave out, such as `no-unset`
     #[arg(long, value_name = "LIST")]
     checks: Option<String>,

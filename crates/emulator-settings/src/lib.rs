@@ -4,17 +4,21 @@
 //! internal part of Anabranch, and may change in any release.
 
 mod checks;
+mod driver;
 mod suppressions;
 
 use std::path::PathBuf;
 
 pub use checks::{Check, Checks, Kind};
+pub use driver::{DriverFunction, Version};
 pub use suppressions::Suppressions;
 
 /// The variable that holds the number of devices.
 pub const GPUS: &str = "ANABRANCH_EMULATE_GPUS";
 /// The variable that holds the bytes of memory of each device.
 pub const MEMORY: &str = "ANABRANCH_EMULATE_MEMORY";
+/// The variable that holds the [`Version`] of CUDA that the driver has.
+pub const CUDA: &str = "ANABRANCH_EMULATE_CUDA";
 /// The variable that holds a list of [`Checks`].
 pub const CHECKS: &str = "ANABRANCH_EMULATE_CHECKS";
 /// The variable that names a file of [`Suppressions`].
@@ -36,6 +40,8 @@ pub struct Settings {
     pub gpus: usize,
     /// The bytes of each device.
     pub memory: usize,
+    /// The version of CUDA that the driver has.
+    pub cuda: Version,
     /// What to look for.
     pub checks: Checks,
     /// The reports to leave out.
@@ -47,7 +53,8 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let (checks, suppressions) = Default::default();
-        Self { gpus: 1, memory: DEFAULT_MEMORY, checks, suppressions, reports: None }
+        let (memory, cuda) = (DEFAULT_MEMORY, Version::DEFAULT);
+        Self { gpus: 1, memory, cuda, checks, suppressions, reports: None }
     }
 }
 
@@ -62,10 +69,12 @@ impl Settings {
                 .ok_or_else(|| format!("{name} must be a number from 0 to {most}, not `{text}`")),
         };
         let checks = text(CHECKS).map(|list| list.parse()).transpose();
+        let cuda = text(CUDA).map(|version| version.parse()).transpose();
         let suppressions = get(SUPPRESS).map(|path| Suppressions::read(path.as_ref()));
         Ok(Self {
             gpus: number(GPUS, 1, MOST_GPUS)?,
             memory: number(MEMORY, DEFAULT_MEMORY, MOST_MEMORY)?,
+            cuda: cuda.map_err(|why| format!("{CUDA}: {why}"))?.unwrap_or(Version::DEFAULT),
             checks: checks.map_err(|why| format!("{CHECKS}: {why}"))?.unwrap_or_default(),
             suppressions: suppressions.transpose()?.unwrap_or_default(),
             reports: get(REPORTS).map(PathBuf::from),

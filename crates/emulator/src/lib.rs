@@ -1,4 +1,4 @@
-//! Stands in for CUDA's runtime and libraries on the CPU, and reports the program's mistakes.
+//! Stands in for CUDA's runtime, driver and libraries on the CPU, and reports the program's mistakes.
 //!
 //! This crate is an internal part of Anabranch. Programs get it from `anabranch emulate`, as one shared
 //! library that exports the C functions of every front. `docs/emulator.md` is its manual.
@@ -12,4 +12,7 @@
 pub mod core;
 mod libraries;
 mod report;
+#[macro_use]
 mod runtime;
+// It uses the runtime's macro.
+mod driver;

@@ -87,6 +87,11 @@ impl Kernel {
         self.parameters.iter().map(|slot| slot.bytes).collect()
     }
 
+    /// The place of each parameter in a buffer that holds them all.
+    pub fn parameter_ranges(&self) -> Vec<Range<usize>> {
+        self.parameters.iter().map(|slot| slot.offset..slot.offset + slot.bytes).collect()
+    }
+
     /// The bytes of its shared variables.
     pub fn static_shared_bytes(&self) -> usize {
         self.shared.iter().filter(|one| !one.is_reserved).map(|one| one.bytes).sum()

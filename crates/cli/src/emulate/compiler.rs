@@ -29,13 +29,24 @@ fn is_real(program: &Path) -> bool {
     is_program(program) && !program.parent().is_some_and(toolkit::has_stand_ins)
 }
 
-/// The compiler of NVIDIA's wheels, in the Python environment at `prefix`.
-fn in_wheels(prefix: &Path) -> Option<PathBuf> {
-    let pythons = prefix.join("lib").read_dir().ok()?.flatten();
+/// The host's C compiler.
+pub fn for_c() -> Result<PathBuf> {
+    let cc = ["cc", "gcc", "clang"].into_iter().find_map(on_path);
+    cc.context("`emulate` needs a C compiler; install gcc and g++")
+}
+
+/// Where NVIDIA's wheels may be, in the Python environment at `prefix`.
+pub fn wheel_folders(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let pythons = prefix.join("lib").read_dir().into_iter().flatten().flatten();
     let pythons =
         pythons.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python"));
     let folders = pythons.flat_map(|one| ["site", "dist"].map(|kind| (one.path(), kind)));
-    let all = folders.map(|(one, kind)| one.join(format!("{kind}-packages/nvidia/cu13/bin/nvcc")));
+    folders.map(|(one, kind)| one.join(format!("{kind}-packages/nvidia")))
+}
+
+/// The compiler of those wheels.
+fn in_wheels(prefix: &Path) -> Option<PathBuf> {
+    let all = wheel_folders(prefix).map(|nvidia| nvidia.join("cu13/bin/nvcc"));
     all.filter(|nvcc| is_program(nvcc)).max()
 }
 

@@ -65,7 +65,8 @@ fn read(path: &Path) -> Result<String> {
 pub fn ptxas(arguments: &[OsString]) -> Result<()> {
     let input = arguments.iter().find(|argument| argument.as_bytes().ends_with(b".ptx"));
     let text = read(input.context("ptxas was given no PTX")?.as_ref())?;
-    write_output(arguments, &format!("{MARK}{text}"))
+    // The driver is not told the length of a cubin that a program has read.
+    write_output(arguments, &format!("{MARK}{text}\0"))
 }
 
 /// Writes the C++ that holds the text, and the wrapper that `__cudaRegisterFatBinary` gets.
@@ -140,7 +141,7 @@ pub fn nvlink(arguments: &[OsString]) -> Result<()> {
         let registrations = list("DEFINE_REGISTER_FUNC(", ")\n");
         write(path, &format!("#define NUM_PRELINKED_OBJECTS {}\n{registrations}", units.len()))?;
     }
-    write_output(arguments, &format!("{MARK}{}{text}", list(LINKED, "\n")))
+    write_output(arguments, &format!("{MARK}{}{text}\0", list(LINKED, "\n")))
 }
 
 /// The files that are named, and the archives that `-l` means. A shared library has linked its own device code.

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anabranch_emulator_settings::{
-    CHECKS, Checks, GPUS, MEMORY, MOST_GPUS, MOST_MEMORY, REPORTS, SUPPRESS, Settings, Suppressions,
+    CHECKS, CUDA, Checks, GPUS, MEMORY, MOST_GPUS, MOST_MEMORY, REPORTS, SUPPRESS, Settings,
+    Suppressions, Version,
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
@@ -26,7 +27,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let report_file = args.report.as_deref().map(create).transpose()?;
 
     let nvcc = compiler::find()?;
-    command.envs(environment(&toolkit::prepare(nvcc.as_deref())?)?);
+    let root = toolkit::prepare(nvcc.as_deref())?;
+    command.envs(environment(&root, &toolkit::overlays(&root, version(&args)?)?)?);
     // An `emulate` within this one then finds the same compiler.
     command.envs(nvcc.map(|nvcc| (compiler::CHOICE, nvcc)));
 
@@ -69,11 +71,19 @@ fn append(path: &OsString) -> std::io::Result<File> {
     File::options().append(true).open(path)
 }
 
+/// The version of CUDA that the driver is to have.
+fn version(args: &Args) -> Result<Version> {
+    match &args.cuda {
+        Some(text) => text.parse().map_err(|why| anyhow!("--cuda: {why}")),
+        None => Ok(Settings::from_environment().map_err(|why| anyhow!(why))?.cuda),
+    }
+}
+
 /// The variables by which the options reach the emulator.
 fn settings(args: &Args) -> Result<Vec<(&'static str, OsString)>> {
     // The variables may be set already. A mistake in one is shown here, before any process meets it.
     Settings::from_environment().map_err(|why| anyhow!(why))?;
-    let mut settings = Vec::new();
+    let mut settings = vec![(CUDA, version(args)?.to_string().into())];
     if let Some(gpus) = args.gpus {
         ensure!(gpus <= MOST_GPUS, "--gpus can be {MOST_GPUS} at most");
         settings.push((GPUS, gpus.to_string().into()));
@@ -95,7 +105,7 @@ fn settings(args: &Args) -> Result<Vec<(&'static str, OsString)>> {
 }
 
 /// The variables by which shells, Make, CMake, linkers and the loader find the stand-in at `root`.
-fn environment(root: &Path) -> Result<Vec<(&'static str, OsString)>> {
+fn environment(root: &Path, overlays: &[PathBuf]) -> Result<Vec<(&'static str, OsString)>> {
     let homes = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_BIN_PATH", "CUDAToolkit_ROOT"];
     let mut variables = Vec::from(homes.map(|name| (name, root.into())));
     variables.push(("CUDACXX", root.join("bin/nvcc").into()));
@@ -107,7 +117,8 @@ fn environment(root: &Path) -> Result<Vec<(&'static str, OsString)>> {
     for (name, folders) in lists {
         let old = std::env::var_os(name).filter(|old| !old.is_empty());
         let old = old.or((name == "PATH").then(|| "/usr/bin:/bin".into()));
-        let new = folders.iter().map(|folder| root.join(folder));
+        let first = overlays.iter().filter(|_| name == "LD_LIBRARY_PATH").cloned();
+        let new = first.chain(folders.iter().map(|folder| root.join(folder)));
         let all: Vec<PathBuf> = new.chain(old.iter().flat_map(std::env::split_paths)).collect();
         variables.push((name, std::env::join_paths(all)?));
     }

@@ -1,7 +1,8 @@
 //! Writes the emulator, and the libraries that programs link in place of NVIDIA's.
 //!
 //! Each library is `forward.c`, compiled for a list of functions: those that the emulator has, and all others that
-//! the installed headers declare. So any program links, with any release of CUDA, and we ship no list of names.
+//! the installed headers declare. So any program links, with any release of CUDA. The driver also has
+//! the functions of its version, with or without headers.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,6 +10,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use anabranch_emulator_settings::{DriverFunction, Version};
 use anyhow::{Context, Result, anyhow};
 
 use super::compiler::{self, Parts, output};
@@ -101,10 +103,9 @@ pub fn write(draft: &Path, folder: &Path, parts: Option<&Parts>) -> Result<()> {
             fs::write(&emulator, embedded_emulator().context(lack)?)?
         }
     }
-    let cc = ["cc", "gcc", "clang"].into_iter().find_map(compiler::on_path);
-    let cc = cc.context("`emulate` needs a C compiler; install gcc and g++")?;
+    let cc = compiler::for_c()?;
     let exports = output("nm".as_ref(), ["-DP".as_ref(), "--defined-only".as_ref(), &*emulator])?;
-    let job = Job { draft, folder, parts, cc: &cc, exports: &exports };
+    let job = Job { draft, folder, parts, cc: &cc, exports: &exports, cuda: Version::DEFAULT };
     std::thread::scope(|scope| {
         let threads = LIBRARIES.each_ref().map(|library| scope.spawn(move || job.write(library)));
         threads
@@ -117,6 +118,15 @@ pub fn write(draft: &Path, folder: &Path, parts: Option<&Parts>) -> Result<()> {
     }
     symlink(".", draft.join("stubs"))?;
     parts.map_or(Ok(()), |parts| link_host_libraries(draft, parts))
+}
+
+/// Fills `draft` with the driver of an older version of CUDA, for the emulator in `folder`.
+pub fn write_driver(draft: &Path, folder: &Path, cuda: Version) -> Result<()> {
+    let job = Job { draft, folder, parts: None, cc: &compiler::for_c()?, exports: "", cuda };
+    LIBRARIES
+        .iter()
+        .filter(|library| library.name == "cuda")
+        .try_for_each(|library| job.write(library))
 }
 
 /// Links to NVIDIA's libraries that use no GPU.
@@ -141,6 +151,8 @@ struct Job<'a> {
     cc: &'a Path,
     /// The emulator's symbols, each at the start of a line.
     exports: &'a str,
+    /// The driver has the functions of this version.
+    cuda: Version,
 }
 
 impl Job<'_> {
@@ -149,6 +161,10 @@ impl Job<'_> {
         let exports = self.exports.lines().filter_map(|line| line.split(' ').next());
         let exports = exports.map(|name| name.split_once("_abi").map_or(name, |(name, _)| name));
         let mut functions: BTreeMap<_, _> = exports.map(|name| (name.to_owned(), true)).collect();
+        let of_driver = DriverFunction::all().filter(|function| function.since <= self.cuda);
+        let of_driver =
+            of_driver.flat_map(|function| [false, true].map(|mode| function.symbol(mode)));
+        functions.extend(of_driver.map(|name| (name, true)));
         for (parts, header) in
             self.parts.iter().flat_map(|parts| library.headers.iter().map(move |one| (parts, one)))
         {

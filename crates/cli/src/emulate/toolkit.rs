@@ -1,10 +1,12 @@
 //! Makes the folder that stands in for a CUDA toolkit.
 //!
 //! ```text
-//! bin/nvcc         chooses the architecture, and calls driver/nvcc
+//! bin/             nvidia-smi, and an nvcc that chooses the architecture and calls driver/nvcc
 //! driver/          a link to NVIDIA's nvcc, its settings, and our ptxas, fatbinary and nvlink
 //! include/, nvvm/  links to NVIDIA's headers and back end
 //! lib64/           the emulator, and a library for each of NVIDIA's that forwards to it
+//! lib64/cuda-*/    the drivers of older versions, each made when it is first asked for
+//! lib64/nvrtc-*/   what stands before some copies of NVRTC, made in the same way
 //! host/            gcc and its like, with line information
 //! make/            a shell for Make that replaces /usr/local/cuda in its commands
 //! ```
@@ -19,11 +21,12 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use anabranch_emulator_settings::Version;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::compiler::{self, Parts};
-use super::libraries;
+use super::{libraries, nvrtc};
 
 /// Where NVIDIA's installers put the toolkit.
 pub const USUAL_HOME: &str = "/usr/local/cuda";
@@ -52,12 +55,44 @@ pub fn has_stand_ins(folder: &Path) -> bool {
     folder.join("..").join(STAMP).exists()
 }
 
+/// Whether `folder` is anywhere in a stand-in.
+pub fn is_ours(folder: &Path) -> bool {
+    folder.ancestors().any(|one| one.join(STAMP).exists())
+}
+
+fn digest(text: &str) -> String {
+    Sha256::digest(text)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The folders that the loader must search before `lib64`, for this version of the driver and for NVRTC.
+pub fn overlays(root: &Path, cuda: Version) -> Result<Vec<PathBuf>> {
+    let (libraries, copies) = (root.join("lib64"), nvrtc::find(root));
+    let make = |name: String, fill: &dyn Fn(&Path) -> Result<()>| {
+        let folder = libraries.join(name);
+        if !folder.exists() {
+            let draft = tempfile::tempdir_in(&libraries)?;
+            fill(draft.path()).with_context(|| format!("cannot prepare {}", folder.display()))?;
+            // Another command may have been faster.
+            fs::rename(draft.path(), &folder)
+                .or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })?;
+        }
+        Ok(folder)
+    };
+    let driver = cuda
+        .folder()
+        .map(|name| make(name, &|draft| libraries::write_driver(draft, &libraries, cuda)));
+    let name = (!copies.is_empty()).then(|| format!("nvrtc-{}", digest(&format!("{copies:?}"))));
+    driver
+        .into_iter()
+        .chain(name.map(|name| make(name, &|draft| nvrtc::write(draft, &copies))))
+        .collect()
+}
+
 /// Gives the path of an up-to-date stand-in for `nvcc`. One without a compiler can still run programs.
 pub fn prepare(nvcc: Option<&Path>) -> Result<PathBuf> {
     let command = std::env::current_exe().context("cannot find this command's own file")?;
     let cache = cache()?;
-    let key = Sha256::digest(format!("{command:?} {nvcc:?}"));
-    let root = cache.join(key[..6].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+    let root = cache.join(digest(&format!("{command:?} {nvcc:?}")));
     let emulator = libraries::chosen_emulator()?;
     let stamp = || {
         // The time of the folder of headers changes when another library is installed.
@@ -129,6 +164,7 @@ fn fill(draft: &Path, root: &Path, command: &Path, nvcc: Option<&Path>) -> Resul
         fs::set_permissions(path, fs::Permissions::from_mode(0o755))
     };
     tool("bin", "nvcc")?;
+    tool("bin", "nvidia-smi")?;
     tool("make", "sh")?;
     fs::write(draft.join(MAKEFILE), format!("SHELL = {top}/make/sh\n"))?;
     for name in ["cc", "c++", "gcc", "g++", "clang", "clang++"] {

@@ -1,17 +1,19 @@
 //! The programs of the stand-in that change a command's arguments, and then become the real program.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anabranch_emulator_settings::Settings;
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{ToolArgs, compiler, device_code, toolkit};
+use super::{ToolArgs, compiler, device_code, smi, toolkit};
 
 /// The compute capability of the emulated GPU.
-const ARCHITECTURE: u32 = 80;
+pub const ARCHITECTURE: u32 = 80;
 /// A call at the end of a function would otherwise become a jump, and a report could not give its line.
 const KEEP_CALLERS: &str = "-fno-optimize-sibling-calls";
 
@@ -21,6 +23,11 @@ pub fn run(ToolArgs { toolkit: root, name, arguments }: ToolArgs) -> Result<Exit
         "ptxas" => return device_code::ptxas(&arguments).map(|()| ExitCode::SUCCESS),
         "fatbinary" => return device_code::fatbinary(&arguments).map(|()| ExitCode::SUCCESS),
         "nvlink" => return device_code::nvlink(&arguments).map(|()| ExitCode::SUCCESS),
+        "nvidia-smi" => {
+            let settings = Settings::from_environment().map_err(|why| anyhow!(why))?;
+            std::io::stdout().write_all(smi::answer(&arguments, &settings)?.as_bytes())?;
+            return Ok(ExitCode::SUCCESS);
+        }
         "nvcc" => {
             let known = std::fs::read_to_string(root.join(toolkit::ARCHITECTURES));
             let known = known.ok().context(compiler::MISSING)?;

@@ -66,11 +66,19 @@ struct Free {
 }
 
 static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
+static FOR_RESERVATIONS: OnceLock<Option<Arena>> = OnceLock::new();
 
 impl Arena {
-    /// The arena, if device memory has been allocated yet.
-    pub fn existing() -> Option<&'static Self> {
-        ARENA.get()?.as_ref()
+    /// The arena whose window has an address.
+    pub fn of(address: usize) -> Option<&'static Self> {
+        let made = [&ARENA, &FOR_RESERVATIONS].into_iter().filter_map(|one| one.get()?.as_ref());
+        made.into_iter().find(|arena| arena.window.contains(&address))
+    }
+
+    /// A second arena for the addresses that a program reserves, which may be many times its devices' memory.
+    pub fn for_reservations() -> Option<&'static Self> {
+        let new = || (0..16).find_map(|halvings| Self::new(1 << (43 - halvings)));
+        FOR_RESERVATIONS.get_or_init(new).as_ref()
     }
 
     /// The arena, unless the system has no addresses for it.

@@ -131,7 +131,7 @@ impl State {
     }
 
     pub(super) fn is_legacy(&self, stream: Handle) -> bool {
-        self.devices[self.streams[&stream].device].legacy == stream
+        self.contexts[&self.streams[&stream].context].legacy == stream
     }
 
     /// Invalidates a capture, and fails with `error`.
@@ -154,8 +154,8 @@ impl State {
 
     /// The captures that a use of a resolved stream would join implicitly, if it is a legacy stream.
     fn implicit_captures(&self, stream: Handle) -> Vec<Handle> {
-        let (device, is_legacy) = (self.streams[&stream].device, self.is_legacy(stream));
-        self.captures_with(|other| is_legacy && other.is_blocking && other.device == device)
+        let (context, is_legacy) = (self.streams[&stream].context, self.is_legacy(stream));
+        self.captures_with(|other| is_legacy && other.is_blocking && other.context == context)
     }
 
     fn spoil_all(&mut self, captures: Vec<Handle>, error: Error) -> Result {
@@ -180,9 +180,9 @@ impl State {
         }
     }
 
-    /// Does the same for all the streams of a device.
-    pub(super) fn forbid_captures_on(&mut self, device: usize) -> Result {
-        let captures = self.captures_with(|stream| stream.device == device);
+    /// Does the same for all the streams of a context. Those of its green contexts are left alone.
+    pub(super) fn forbid_captures_in(&mut self, context: Handle) -> Result {
+        let captures = self.captures_with(|stream| stream.context == context);
         self.spoil_all(captures, Error::StreamCaptureUnsupported)
     }
 
@@ -206,10 +206,11 @@ impl State {
 
     /// Adds a node for a resolved stream that is capturing.
     pub(super) fn capture(&mut self, stream: Handle, action: Action) -> Result {
-        let device = self.streams[&stream].device;
+        let Stream { device, context, .. } = self.streams[&stream];
         let (member, capture) = self.member(stream)?;
         let (graph, tail) = (capture.graph, member.tail.clone());
         let node = self.graphs.add(graph, &tail, action, device)?;
+        self.graphs.node(node)?.context = context;
         let (member, capture) = self.member(stream)?;
         member.tail = vec![node];
         capture.nodes.push(node);

@@ -2,6 +2,7 @@
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anabranch_ptx::Mark;
 
@@ -43,7 +44,28 @@ impl Side {
 
     /// The device whose own memory it is.
     pub(super) fn device(&self) -> Option<usize> {
-        self.allocation.as_ref().filter(|one| !one.is_host_visible()).map(|one| one.device)
+        self.allocation
+            .as_ref()
+            .filter(|one| !one.is_host_visible())
+            .map(|one| one.device_at(self.region.address))
+    }
+
+    /// Fails if it is virtual memory that is not all mapped, or not open to a device. That is its own by default.
+    fn check_mapped(&self, device: Option<usize>, is_written: bool) -> Result {
+        let Some(within) = self.allocation.as_ref().filter(|one| one.mappings().is_some()) else {
+            return Ok(());
+        };
+        let (start, end) = (self.region.address, self.region.address + self.region.span());
+        let device = device.unwrap_or_else(|| within.device_at(start));
+        let is_allowed = within.allows(device, start..end, is_written);
+        if !is_allowed {
+            report::say(&format!(
+                "{} is given virtual memory that is not mapped, or to which device {device} has not been \
+                 given that access by cuMemSetAccess",
+                report::Site::here().call
+            ));
+        }
+        valid(is_allowed)
     }
 
     fn is_pageable(&self) -> bool {
@@ -52,6 +74,10 @@ impl Side {
 
     fn is_shared(&self) -> bool {
         self.allocation.as_ref().is_some_and(|one| one.is_host_visible())
+    }
+
+    fn syncs_copies(&self) -> bool {
+        self.allocation.as_ref().is_some_and(|one| one.syncs_copies.load(Relaxed))
     }
 
     /// Whether it is pageable or pinned, which managed memory is not.
@@ -74,6 +100,8 @@ pub struct Transfer {
     pub from: Side,
     /// The kind that the program gave, which it can ask a graph's node for.
     pub kind: i32,
+    /// Whether the program named the two devices, so that neither needs access to the other's virtual memory.
+    pub is_between_peers: bool,
     /// The rows of a pageable source, as they were when the call was made.
     staged: Option<Vec<u8>>,
 }
@@ -84,7 +112,13 @@ impl Transfer {
     /// until the last launch of a graph that has it.
     pub unsafe fn new(to: Side, from: Side, kind: i32) -> Result<Self> {
         valid(to.allocation.as_ref().is_none_or(|one| one.is_writable()))?;
-        Ok(Self { to, from, kind, staged: None })
+        Ok(Self { to, from, kind, is_between_peers: false, staged: None })
+    }
+
+    /// Checks that a device can make the copy.
+    pub fn check_for(&self, device: usize) -> Result {
+        let device = (!self.is_between_peers).then_some(device);
+        self.to.check_mapped(device, true).and(self.from.check_mapped(device, false))
     }
 
     /// Submits the copy, and waits for as much as CUDA's rules for its two kinds of memory say.
@@ -92,6 +126,7 @@ impl Transfer {
         let (is_captured, is_legacy) = {
             let mut state = lock()?;
             let stream = state.resolve(stream)?;
+            self.check_for(state.streams[&stream].device)?;
             (state.is_capturing(stream)?, state.is_legacy(stream))
         };
         let Self { to, from, .. } = &self;
@@ -105,7 +140,9 @@ impl Transfer {
             true if is_captured => Wait::No,
             _ if peers.is_some() => Wait::Done,
             _ if to.is_pageable() || (to.is_on_host() && from.is_on_host()) => Wait::Done,
-            false if self.shares_with_host() => Wait::Done,
+            false if self.shares_with_host() || to.syncs_copies() || from.syncs_copies() => {
+                Wait::Done
+            }
             false if from.is_pageable() => Wait::Earlier,
             true if from.is_pageable() => {
                 self.stage()?;
@@ -183,9 +220,17 @@ impl Fill {
         Ok(Self { to, value, element_bytes })
     }
 
+    /// Checks that a device can make the fill.
+    pub fn check_for(&self, device: usize) -> Result {
+        self.to.check_mapped(Some(device), true)
+    }
+
     /// Submits the fill. Even one that is not asynchronous waits only if the host can see the memory.
     pub fn submit(self, stream: Handle, is_async: bool) -> Result {
-        let wait = if !is_async && self.shares_with_host() { Wait::Done } else { Wait::No };
+        let device = lock()?.stream(stream)?.device;
+        self.check_for(device)?;
+        let waits = self.shares_with_host() || self.to.syncs_copies();
+        let wait = if !is_async && waits { Wait::Done } else { Wait::No };
         streams::submit(stream, Work::Fill(Arc::new(self)), wait)
     }
 

@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use anabranch_emulator_settings::MOST_GPUS;
 use anabranch_ptx::{Heap, RESIDENT_BLOCKS};
 
+use super::contexts::{self, Kind};
 use super::error::{require, valid};
 use super::schedule::{self, Operation};
-use super::streams::Label;
-use super::{Error, Handle, Result, SETTINGS, State, lock, memory, modules};
+use super::{Error, Handle, Result, SETTINGS, State, lock, modules};
 
 /// The compute capability. The limits below are those that it implies.
 pub const CAPABILITY: (usize, usize) = (8, 0);
@@ -39,11 +39,8 @@ pub const HEAP_LIMIT: usize = 2;
 
 /// The state of one device.
 pub struct Device {
-    pub(super) legacy: Handle,
     /// The last operation of each lane, until the host has waited for the device.
     pub(super) tails: HashMap<usize, Arc<Operation>>,
-    /// The same for the blocking streams, since the last operation of the legacy stream.
-    pub(super) blocking_tails: HashMap<usize, Arc<Operation>>,
     /// The error of the first operation that failed. Later ones are skipped.
     pub(super) fault: Option<Error>,
     /// Whether a wait has returned that error. From then on every call does.
@@ -82,9 +79,16 @@ pub fn numbered(number: i32) -> Result<usize> {
     usize::try_from(number).ok().filter(|&one| one < SETTINGS.gpus).ok_or(Error::InvalidDevice)
 }
 
-/// Sets the calling thread's device.
+/// Gives the calling thread a device's primary context.
 pub fn select(number: i32) -> Result {
-    numbered(number).map(|device| CHOSEN.set(Some(device)))
+    let mut state = lock()?;
+    state.bind(contexts::primary(numbered(number)?))?;
+    state.usable_context().map(drop)
+}
+
+/// Sets the calling thread's device, which is that of its context.
+pub(super) fn choose(device: usize) {
+    CHOSEN.set(Some(device));
 }
 
 /// Sets the device that the calling thread has unless it selects one.
@@ -119,44 +123,35 @@ pub fn set_peer_access(device: usize, peer: usize, is_enabled: bool) -> Result {
 /// Waits for all of a device's work.
 pub fn synchronize(device: usize) -> Result {
     let mut state = lock()?;
-    state.forbid_captures_on(device)?;
+    state.forbid_captures_in(contexts::owner_on(device))?;
     let work = state.device_frontier(device);
     schedule::wait(&mut state, &work);
     state.surface_fault(device)
 }
 
-/// Waits for a device's work, and then destroys all that belongs to it.
+/// Waits for the work of a device's primary context, and then destroys all that belongs to it.
 pub fn reset(device: usize) -> Result {
     let mut state = lock()?;
-    let work = state.device_frontier(device);
-    schedule::wait(&mut state, &work);
-    let own = state.streams.iter().filter(|(_, stream)| stream.device == device);
-    let streams: Vec<_> = own.map(|(&handle, _)| handle).collect();
-    streams.into_iter().for_each(|handle| state.remove_stream(handle));
-    state.events.retain(|_, event| event.device != device);
+    contexts::close(&mut state, contexts::primary(device))?;
+    // The rest is shared with the program's own contexts.
+    if state.contexts.values().any(|other| other.device == device && other.is_active) {
+        drop(state);
+        modules::unload_all(device);
+        return Ok(());
+    }
     let pool = state.devices[device].default_pool;
-    state.devices[device] = state.new_device(device, pool);
+    state.devices[device] = Device::new(pool);
     drop(state);
     PEERS[device].store(0, Relaxed);
     PEERS.iter().for_each(|peers| _ = peers.fetch_and(!(1 << device), Relaxed));
     modules::unload_all(device);
-    memory::free_all(device);
     Ok(())
 }
 
-impl State {
-    pub(super) fn add_device(&mut self) {
-        let number = self.devices.len();
-        let pool = self.create_pool(number, usize::MAX);
-        let device = self.new_device(number, pool);
-        self.devices.push(device);
-    }
-
-    fn new_device(&mut self, number: usize, pool: Handle) -> Device {
-        Device {
-            legacy: self.add_stream(Label::Legacy(number), number, true, 0),
+impl Device {
+    fn new(pool: Handle) -> Self {
+        Self {
             tails: HashMap::new(),
-            blocking_tails: HashMap::new(),
             fault: None,
             is_fault_seen: false,
             heap: None,
@@ -166,6 +161,15 @@ impl State {
             flags: 0,
             cache_config: 0,
         }
+    }
+}
+
+impl State {
+    pub(super) fn add_device(&mut self) {
+        let number = self.devices.len();
+        let pool = self.create_pool(number, usize::MAX);
+        self.devices.push(Device::new(pool));
+        self.add_context(contexts::primary(number), number, Kind::Primary);
     }
 
     /// A device whose number has been checked.
@@ -179,8 +183,9 @@ impl State {
         fault.filter(|_| is_fault_seen).map_or(Ok(()), Err)
     }
 
-    /// The calling thread's device, after that check.
-    pub fn usable_device(&self) -> Result<usize> {
+    /// The calling thread's device, after that check and one of its context.
+    pub fn usable_device(&mut self) -> Result<usize> {
+        self.usable_context()?;
         self.check_device(current()).map(|()| current())
     }
 

@@ -6,7 +6,7 @@ use super::error::require;
 use super::graph::Action;
 use super::schedule::{self, Operation};
 use super::work::Work;
-use super::{Error, Handle, Result, State, lock, new_handle};
+use super::{Error, Handle, Result, State, contexts, lock, new_handle};
 
 /// Where an event was last recorded.
 #[derive(Clone)]
@@ -21,6 +21,8 @@ pub(super) enum Point {
 
 pub(super) struct Event {
     pub device: usize,
+    /// The context that owns it.
+    pub context: Handle,
     is_timed: bool,
     pub point: Point,
 }
@@ -29,7 +31,8 @@ impl State {
     /// Makes an event on the current device.
     pub fn create_event(&mut self, is_timed: bool) -> Result<Handle> {
         let (handle, device) = (new_handle(), self.usable_device()?);
-        self.events.insert(handle, Event { device, is_timed, point: Point::Never });
+        let context = contexts::owner_on(device);
+        self.events.insert(handle, Event { device, context, is_timed, point: Point::Never });
         Ok(handle)
     }
 
@@ -45,8 +48,8 @@ impl State {
     /// Records an event. In a capture, an external one becomes a node that records it at each launch.
     pub fn record(&mut self, event: Handle, stream: Handle, is_external: bool) -> Result {
         let stream = self.resolve(stream)?;
-        let device = self.streams[&stream].device;
-        require(self.event(event)?.device == device, Error::InvalidResourceHandle)?;
+        let context = self.owner(self.streams[&stream].context);
+        require(self.event(event)?.context == context, Error::InvalidResourceHandle)?;
         self.event(event)?.point = match (self.is_capturing(stream)?, is_external) {
             (true, true) => return self.capture(stream, Action::Record(event)),
             (true, false) => self.captured_point(stream)?,

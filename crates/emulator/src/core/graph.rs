@@ -9,7 +9,7 @@ use super::error::{require, valid};
 use super::memory::{self, Allocation, Freed, Space};
 use super::streams::Attributes;
 use super::work::Work;
-use super::{Error, Handle, Result, State, new_handle};
+use super::{Error, Handle, Result, State, contexts, new_handle};
 use crate::report::Site;
 
 /// Keeps the addresses of a graph's allocation for as long as a node may allocate it again.
@@ -68,18 +68,19 @@ impl Action {
             Self::Work(Work::Fill(_)) => 2,
             Self::Work(Work::Host(_)) => 3,
             Self::Child(_) => 4,
-            Self::Work(Work::Marker | Work::Keep(_)) => 5,
+            Self::Work(Work::Marker | Work::Keep(_) | Work::Unmap(_)) => 5,
             Self::Wait(_) => 6,
             Self::Record(_) => 7,
             Self::Allocate(_) | Self::Work(Work::Allocate(_)) => 10,
             Self::Work(Work::Free(_)) => 11,
+            Self::Work(Work::Words(_)) => 12,
             Self::Choice(_) | Self::Work(Work::Choice(_)) => 13,
         }
     }
 
     /// Whether it owns memory or a condition, so that it can be neither cloned nor changed.
     pub(super) fn is_unique(&self) -> bool {
-        self.kind() >= 10
+        matches!(self.kind(), 10 | 11 | 13)
     }
 }
 
@@ -92,7 +93,10 @@ pub struct Node {
     pub dependencies: Vec<Handle>,
     /// The hints for its kernel.
     pub attributes: Attributes,
-    pub(super) device: usize,
+    /// The context that the program gave it.
+    pub context: Handle,
+    /// The device that runs it.
+    pub device: usize,
     pub(super) site: Site,
     /// The node that it is a clone of.
     original: Option<Handle>,
@@ -267,7 +271,8 @@ impl Graphs {
             valid(!self.get(graph)?.nodes.values().any(frees_same))?;
         }
         let (dependencies, attributes, site) = (after.to_vec(), Attributes::new(), Site::here());
-        let node = Node { action, dependencies, attributes, device, site, original: None };
+        let context = contexts::owner_on(device);
+        let node = Node { action, dependencies, attributes, context, device, site, original: None };
         let handle = new_handle();
         self.get_mut(graph)?.nodes.insert(handle, node);
         self.owners.insert(handle, graph);

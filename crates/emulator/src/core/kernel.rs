@@ -139,7 +139,7 @@ impl Launch {
         let (used, in_use) = (Mutex::new(BTreeMap::new()), Mutex::new(Vec::new()));
         let find = |address: usize| {
             let found = memory::nearest(address)?;
-            found.is_reachable_from(function.device).then_some(())?;
+            let (part, is_written) = found.part_for(function.device, address)?;
             used.lock().entry(found.host).or_insert_with(|| {
                 if found.is_host_visible() {
                     in_use.lock().push(InUse::new(found.clone()));
@@ -149,14 +149,8 @@ impl Launch {
                 }
                 found.clone()
             });
-            let (Allocation { address, host, bytes, .. }, is_written) =
-                (&*found, found.is_writable());
-            Some(anabranch_ptx::Allocation {
-                address: *address,
-                host: *host,
-                bytes: *bytes,
-                is_written,
-            })
+            let (address, host) = (part.start, part.start - found.address + found.host);
+            Some(anabranch_ptx::Allocation { address, host, bytes: part.len(), is_written })
         };
         let report = |fault: Fault| report::kernel_fault(&job.operation, &fault);
         let arguments: Vec<_> = self.arguments.iter().map(Vec::as_slice).collect();

@@ -11,7 +11,7 @@ use anabranch_ptx::{Mark, Marks};
 
 use super::history::Verb;
 use super::job::Job;
-use super::memory::{self, Allocation};
+use super::memory;
 use super::region::merged;
 use super::streams::{self, Wait};
 use super::work::Work;
@@ -40,11 +40,12 @@ impl Call<'_> {
             report::bad_operand(&operation.site, operation.device, bytes.start, bytes.len());
             Error::IllegalAddress
         };
-        let is_usable = |found: &Arc<Allocation>| {
-            found.is_reachable_from(operation.device) && (found.is_writable() || !is_written)
-        };
-        let within = memory::find(first.start).filter(is_usable).ok_or_else(|| refuse(first))?;
-        let inside = |bytes: Range<usize>| match within.holds(bytes.start, bytes.len()) {
+        let within = memory::find(first.start).ok_or_else(|| refuse(first))?;
+        let inside = |bytes: Range<usize>| match within.allows(
+            operation.device,
+            bytes.clone(),
+            is_written,
+        ) {
             true => Ok(bytes.start - within.address..bytes.end - within.address),
             false => Err(refuse(bytes)),
         };

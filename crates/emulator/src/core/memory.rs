@@ -18,10 +18,14 @@ use parking_lot::{Mutex, RwLock};
 use super::arena::{self, Arena, PAGE};
 use super::error::{require, valid};
 use super::history::History;
+use super::mappings::Mappings;
 use super::pools::{Pool, Usage};
 use super::schedule::Operation;
 use super::work::Work;
-use super::{Error, Result, SETTINGS, devices, guards, lock, marks, schedule, signal};
+use super::{
+    Error, Handle, Result, SETTINGS, contexts, devices, guards, lock, marks, new_handle, schedule,
+    signal,
+};
 use crate::report::Site;
 
 /// Device allocations start at multiples of this, and count towards the limit in such units.
@@ -38,6 +42,8 @@ pub enum Space {
     Pooled(Arc<Pool>),
     /// Device memory that a node of a graph allocates each time that it runs.
     Graph,
+    /// Addresses that the program has reserved, and to which it maps device memory.
+    Reserved(Arc<Mappings>),
     /// A `__device__` or `__constant__` variable, in the memory of this module.
     Variable(Arc<Module>),
     /// Host memory that we allocated, with the flags of `cudaHostAlloc`.
@@ -71,6 +77,10 @@ pub struct Allocation {
     pub space: Space,
     /// The device that it is on, or that was current when it was made.
     pub device: usize,
+    /// The context that owns it.
+    pub context: Handle,
+    /// It is unique in the process.
+    pub id: Handle,
     /// The call that made it.
     pub site: Site,
     /// The addresses that it owns, with the gap that follows it.
@@ -80,6 +90,8 @@ pub struct Allocation {
     pub(super) is_held: AtomicBool,
     pub(super) freed: Mutex<Option<Freed>>,
     pub(super) history: Mutex<History>,
+    /// Whether copies and fills that name no stream wait for their work on it, as the program can ask.
+    pub syncs_copies: AtomicBool,
     /// The hints that were given for parts of managed memory.
     pub hints: Mutex<super::hints::Hints>,
 }
@@ -106,6 +118,17 @@ static MANAGED: Usage = Usage::new();
 /// The bytes that a device can still allocate.
 pub fn available(device: usize) -> usize {
     SETTINGS.memory - USED[device].load(Relaxed)
+}
+
+/// Counts some bytes towards a device's limit.
+pub(super) fn take(device: usize, bytes: usize) -> Result {
+    let add = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= SETTINGS.memory);
+    USED[device].fetch_update(Relaxed, Relaxed, add).map(drop).or(Err(Error::MemoryAllocation))
+}
+
+/// Undoes that.
+pub(super) fn give_back(device: usize, bytes: usize) {
+    USED[device].fetch_sub(bytes, Relaxed);
 }
 
 /// Whether the program has any managed memory.
@@ -141,7 +164,7 @@ pub fn nearest(address: usize) -> Option<Arc<Allocation>> {
 
 /// Whether an address is among those of device memory, allocated or not.
 pub fn is_in_window(address: usize) -> bool {
-    Arena::existing().is_some_and(|arena| arena.window.contains(&address))
+    Arena::of(address).is_some()
 }
 
 /// Allocates memory of any space but those that exist already. `bytes` is not 0.
@@ -173,6 +196,26 @@ pub fn allocate(space: Space, device: usize, bytes: usize) -> Result<Arc<Allocat
     new.forget_contents();
     TABLE.write().by_address.insert(new.address, new.clone());
     Ok(new)
+}
+
+/// Enters addresses that have no memory yet, and start at a multiple of `alignment`.
+pub(super) fn reserve(space: Space, bytes: usize, alignment: usize) -> Result<Arc<Allocation>> {
+    signal::install();
+    let arena = Arena::for_reservations().ok_or(Error::MemoryAllocation)?;
+    let reserved = bytes.saturating_add(1 << 20);
+    let start = arena.take(reserved.saturating_add(alignment)).ok_or(Error::MemoryAllocation)?;
+    let address = start.next_multiple_of(alignment);
+    arena.give_back(start..address);
+    arena.give_back(address + reserved..start + reserved + alignment);
+    let new = Allocation::new(space, 0, address..address + bytes, arena.host(address), reserved);
+    new.is_released.store(false, Relaxed);
+    TABLE.write().by_address.insert(address, new.clone());
+    Ok(new)
+}
+
+/// Takes such addresses out of the table.
+pub(super) fn remove(reservation: &Allocation) {
+    TABLE.write().by_address.remove(&reservation.address);
 }
 
 /// Enters memory that exists already: a range of the program's, or a module's variable.
@@ -208,10 +251,10 @@ pub fn free(allocation: &Arc<Allocation>) -> Result {
     state.surface_fault(devices::current())
 }
 
-/// Frees all that belongs to a device that is being reset. Stream-ordered memory and variables stay.
-pub(super) fn free_all(device: usize) {
+/// Frees all that belongs to a context. Stream-ordered memory, reservations and variables stay.
+pub(super) fn free_all(context: Handle) {
     let all: Vec<_> = TABLE.read().by_address.values().cloned().collect();
-    for one in all.iter().filter(|one| one.device == device && !one.is_held.load(Relaxed)) {
+    for one in all.iter().filter(|one| one.context == context && !one.is_held.load(Relaxed)) {
         if !matches!(one.space, Space::Pooled(_) | Space::Variable(_)) && one.release().is_ok() {
             one.retire(Freed::Call(Site::here()));
         }
@@ -235,7 +278,7 @@ impl Allocation {
         host: usize,
         reserved: usize,
     ) -> Arc<Self> {
-        let (is_held, freed, history, hints) = Default::default();
+        let (is_held, freed, history, syncs_copies, hints) = Default::default();
         let (address, bytes, site) = (range.start, range.len(), Site::here());
         let is_released = AtomicBool::new(true);
         Arc::new(Self {
@@ -244,12 +287,15 @@ impl Allocation {
             bytes,
             space,
             device,
+            context: contexts::owner_on(device),
+            id: new_handle(),
             site,
             reserved,
             is_released,
             is_held,
             freed,
             history,
+            syncs_copies,
             hints,
         })
     }
@@ -269,9 +315,42 @@ impl Allocation {
         match &self.space {
             _ if self.device == device || self.is_host_visible() => true,
             Space::Pooled(pool) => pool.is_open_to(device),
-            Space::Graph => true,
+            Space::Graph | Space::Reserved(_) => true,
             _ => devices::has_peer_access(device, self.device),
         }
+    }
+
+    /// Its mappings, if it is a reservation.
+    pub fn mappings(&self) -> Option<&Mappings> {
+        if let Space::Reserved(mappings) = &self.space { Some(mappings) } else { None }
+    }
+
+    /// The device that has the byte at one of its addresses.
+    pub fn device_at(&self, address: usize) -> usize {
+        let mapping = self.mappings().and_then(|mappings| mappings.at(address));
+        mapping.map_or(self.device, |mapping| mapping.memory.device)
+    }
+
+    /// The part around an address that the kernels of a device may use, and whether they may write it.
+    pub fn part_for(&self, device: usize, address: usize) -> Option<(Range<usize>, bool)> {
+        let whole = (self.address..self.address + self.bytes, self.is_writable());
+        match self.mappings() {
+            Some(mappings) => mappings.run(device, address),
+            None => self.is_reachable_from(device).then_some(whole),
+        }
+    }
+
+    /// Whether they may read, or write, all of some addresses.
+    pub fn allows(&self, device: usize, mut range: Range<usize>, is_written: bool) -> bool {
+        while !range.is_empty() {
+            match self.part_for(device, range.start) {
+                Some((part, writes)) if part.contains(&range.start) && writes >= is_written => {
+                    range.start = part.end;
+                }
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// Whether a call has freed it, even if that has yet to take effect.
@@ -315,17 +394,16 @@ impl Allocation {
 
     /// Makes a released allocation count towards the limit.
     pub(super) fn claim(&self) -> Result {
-        let add = |used: usize| Some(used + self.charge()).filter(|&sum| sum <= SETTINGS.memory);
-        USED[self.device].fetch_update(Relaxed, Relaxed, add).or(Err(Error::MemoryAllocation))?;
+        take(self.device, self.charge())?;
         self.usage().inspect(|usage| usage.add(self.bytes));
         self.is_released.store(false, Relaxed);
         Ok(())
     }
 
-    /// Fails if it was released before.
+    /// Fails if it was released before, or is a reservation.
     pub(super) fn release(&self) -> Result {
-        valid(!self.is_released.swap(true, Relaxed))?;
-        USED[self.device].fetch_sub(self.charge(), Relaxed);
+        valid(self.mappings().is_none() && !self.is_released.swap(true, Relaxed))?;
+        give_back(self.device, self.charge());
         self.usage().inspect(|usage| usage.remove(self.bytes));
         Ok(())
     }
@@ -387,7 +465,7 @@ impl Drop for Allocation {
         if let Space::Pinned(_) | Space::Managed = self.space {
             // SAFETY: the mapping is this allocation's own, and nothing of ours refers to it any more.
             unsafe { libc::munmap(self.address as _, self.reserved) };
-        } else if let Some(arena) = Arena::existing().filter(|_| self.host != self.address) {
+        } else if let Some(arena) = Arena::of(self.address) {
             arena.give_back(self.address..self.address + self.reserved);
         }
     }

@@ -16,6 +16,7 @@ pub mod arena;
 pub mod capture;
 pub mod clock;
 pub mod conditional;
+pub mod contexts;
 pub mod copy;
 pub mod devices;
 pub mod error;
@@ -28,6 +29,7 @@ pub mod history;
 pub mod job;
 pub mod kernel;
 pub mod library;
+pub mod mappings;
 pub mod memory;
 pub mod modules;
 pub mod pools;
@@ -35,6 +37,7 @@ pub mod region;
 pub mod schedule;
 pub mod signal;
 pub mod streams;
+pub mod words;
 pub mod work;
 
 use std::collections::HashMap;
@@ -51,7 +54,7 @@ pub use error::{Error, Result};
 /// Names a stream, an event, a graph or the like. It is passed to C as a pointer, and is never used twice.
 pub type Handle = usize;
 
-fn new_handle() -> Handle {
+pub(crate) fn new_handle() -> Handle {
     static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
     NEXT.fetch_add(16, Relaxed)
 }
@@ -79,6 +82,7 @@ fn marks() -> Option<&'static Marks> {
 #[derive(Default)]
 pub struct State {
     devices: Vec<devices::Device>,
+    contexts: HashMap<Handle, contexts::Context>,
     streams: HashMap<Handle, streams::Stream>,
     /// The number of streams that the program has created.
     created_streams: u64,

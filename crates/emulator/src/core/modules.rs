@@ -117,11 +117,30 @@ fn declares_managed(line: &str) -> bool {
 impl Image {
     /// Takes the text, and does not yet read it.
     pub fn new(text: String) -> Arc<Self> {
-        let image = Arc::new(Self { text, managed: OnceLock::new(), loaded: Mutex::default() });
+        let image = Self::unlisted(text);
         let mut images = IMAGES.lock();
         images.retain(|image| image.strong_count() > 0);
         images.push(Arc::downgrade(&image));
         image
+    }
+
+    /// The same, for an image that a reset of the device leaves alone.
+    pub fn unlisted(text: String) -> Arc<Self> {
+        Arc::new(Self { text, managed: OnceLock::new(), loaded: Mutex::default() })
+    }
+
+    /// Reads the text and gives a device its variables, unless that has been done.
+    pub fn load_on(&self, device: usize) -> Result {
+        self.with(device, |_| Ok(()))
+    }
+
+    /// Frees its managed variables, after which it must not be used.
+    pub fn free_managed(&self) {
+        let all = self.managed.get().into_iter().flatten().flat_map(Variables::values);
+        for variable in all.filter(|variable| variable.release().is_ok()) {
+            variable.retire(Freed::Call(Site::here()));
+            variable.let_go();
+        }
     }
 
     /// The `__managed__` variables, by their names.

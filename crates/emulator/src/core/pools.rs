@@ -86,6 +86,11 @@ impl State {
         self.pools.get(&handle).cloned().ok_or(Error::InvalidValue)
     }
 
+    /// The handle of a pool, or 0 if that has been destroyed.
+    pub fn handle_of(&self, pool: &Arc<Pool>) -> Handle {
+        self.pools.iter().find(|entry| Arc::ptr_eq(entry.1, pool)).map_or(0, |entry| *entry.0)
+    }
+
     /// Its allocations stay valid. A device's default pool cannot be destroyed.
     pub fn destroy_pool(&mut self, handle: Handle) -> Result {
         let owner = self.pool(handle)?.device;

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Condvar;
 
@@ -312,6 +312,17 @@ pub(super) fn run_alone(mut state: Locked, device: usize, work: Work) -> Result 
 /// Lets the host know all that a running operation comes after, since the operation may tell it so.
 pub(super) fn publish(clock: &Clock) {
     STATE.lock().schedule.learn(clock);
+}
+
+/// Gives the other operations that are running the time to end, unless they seem to be waiting for the host.
+pub(super) fn let_others_end(own: &Operation) {
+    let (mut state, latest) = (STATE.lock(), Instant::now() + Duration::from_millis(250));
+    let others = state.schedule.running.clone().into_iter().filter(|one| one.0 != own.serial);
+    for (serial, deadline) in others {
+        while state.schedule.running.contains_key(&serial)
+            && !PROGRESS.wait_until(&mut state, deadline.min(latest)).timed_out()
+        {}
+    }
 }
 
 /// Gives the work that is left when the process exits the time to run, so that its mistakes are reported.

@@ -1,25 +1,25 @@
 //! Streams, and the order that CUDA gives their work.
 //!
-//! The work of one stream is in order. Beyond that, each device's legacy stream waits for its blocking streams,
+//! The work of one stream is in order. Beyond that, each context's legacy stream waits for its blocking streams,
 //! and they wait for it. A per-thread default stream is a blocking stream like any other.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anabranch_emulator_settings::{Check, MOST_GPUS};
+use anabranch_emulator_settings::Check;
 
 use super::capture::Member;
 use super::error::require;
 use super::graph::Action;
 use super::schedule::{self, Operation, Origin};
 use super::work::Work;
-use super::{Error, Handle, Locked, Result, State, checks, devices, lock, new_handle};
+use super::{Error, Handle, Locked, Result, State, checks, contexts, lock, new_handle};
 use crate::report::Site;
 
-/// The handle of the current device's legacy stream. So is null.
+/// The handle of the current context's legacy stream. So is null.
 pub const LEGACY: Handle = 1;
-/// The handle of the calling thread's own stream on the current device.
+/// The handle of the calling thread's own stream in the current context.
 pub const PER_THREAD: Handle = 2;
 /// The lowest priority and the highest.
 pub const PRIORITIES: (i32, i32) = (0, -5);
@@ -43,6 +43,8 @@ pub type Attributes = BTreeMap<u32, [u8; 64]>;
 pub struct Stream {
     /// Its device.
     pub device: usize,
+    /// The context in which it was made.
+    pub context: Handle,
     /// Whether it is ordered with the legacy stream.
     pub is_blocking: bool,
     /// All work that is ready runs at once, so this changes nothing.
@@ -77,17 +79,17 @@ pub enum Wait {
     Done,
 }
 
-/// A thread's default stream on each device, or 0.
-struct OwnStreams([Handle; MOST_GPUS]);
+/// A thread's default stream in each context in which it has used one.
+struct OwnStreams(Vec<Handle>);
 
 thread_local! {
-    static OWN: RefCell<OwnStreams> = const { RefCell::new(OwnStreams([0; MOST_GPUS])) };
+    static OWN: RefCell<OwnStreams> = const { RefCell::new(OwnStreams(Vec::new())) };
 }
 
 impl Drop for OwnStreams {
     fn drop(&mut self) {
         if let Ok(mut state) = lock() {
-            self.0.into_iter().for_each(|handle| state.remove_stream(handle));
+            self.0.iter().for_each(|&handle| state.remove_stream(handle));
         }
     }
 }
@@ -96,13 +98,15 @@ impl State {
     pub(super) fn add_stream(
         &mut self,
         label: Label,
-        device: usize,
+        context: Handle,
         is_blocking: bool,
         priority: i32,
     ) -> Handle {
         let (handle, lane, label) = (new_handle(), self.schedule.take_lane(), Arc::new(label));
         let (attributes, capture) = Default::default();
-        let stream = Stream { device, is_blocking, priority, attributes, label, lane, capture };
+        let device = self.contexts[&context].device;
+        let stream =
+            Stream { device, context, is_blocking, priority, attributes, label, lane, capture };
         self.streams.insert(handle, stream);
         handle
     }
@@ -114,12 +118,23 @@ impl State {
         }
     }
 
-    /// Makes a stream on the current device.
+    /// Makes a stream in the current context.
     pub fn create_stream(&mut self, is_blocking: bool, priority: i32) -> Result<Handle> {
-        let device = self.usable_device()?;
+        self.usable_device()?;
+        self.create_stream_in(contexts::current(), is_blocking, priority)
+    }
+
+    /// Makes one in any context.
+    pub fn create_stream_in(
+        &mut self,
+        context: Handle,
+        is_blocking: bool,
+        priority: i32,
+    ) -> Result<Handle> {
+        self.context(context)?;
         self.created_streams += 1;
         let label = Label::Created(self.created_streams, Site::here());
-        Ok(self.add_stream(label, device, is_blocking, priority.clamp(PRIORITIES.1, PRIORITIES.0)))
+        Ok(self.add_stream(label, context, is_blocking, priority.clamp(PRIORITIES.1, PRIORITIES.0)))
     }
 
     /// Its work goes on, and nothing waits for it.
@@ -131,25 +146,30 @@ impl State {
 
     /// Checks a handle and its device, and replaces the handle of a default stream by that stream's own.
     pub fn resolve(&mut self, handle: Handle) -> Result<Handle> {
-        let device = devices::current();
-        let legacy = self.devices[device].legacy;
-        let own = |own: &RefCell<OwnStreams>| {
-            let own = &mut own.borrow_mut().0[device];
-            if !self.streams.contains_key(own) {
-                // SAFETY: the call only reads the thread's id.
-                let label = Label::PerThread(unsafe { libc::syscall(libc::SYS_gettid) } as i32);
-                *own = self.add_stream(label, device, true, 0);
-            }
-            *own
-        };
-        let handle = match handle {
-            0 | LEGACY => legacy,
-            // A thread that is exiting has lost its stream. The legacy one is ordered after all of that.
-            PER_THREAD => OWN.try_with(own).unwrap_or(legacy),
-            _ => handle,
-        };
+        let handle = if handle <= PER_THREAD { self.default_stream(handle)? } else { handle };
         let stream = self.streams.get(&handle).ok_or(Error::InvalidResourceHandle)?;
         self.check_device(stream.device).map(|()| handle)
+    }
+
+    fn default_stream(&mut self, handle: Handle) -> Result<Handle> {
+        let context = self.usable_context()?;
+        let legacy = self.contexts[&context].legacy;
+        let own = |own: &RefCell<OwnStreams>| {
+            let own = &mut own.borrow_mut().0;
+            own.retain(|one| self.streams.contains_key(one));
+            let found = own.iter().copied().find(|one| self.streams[one].context == context);
+            found.unwrap_or_else(|| {
+                // SAFETY: the call only reads the thread's id.
+                let label = Label::PerThread(unsafe { libc::syscall(libc::SYS_gettid) } as i32);
+                own.push(self.add_stream(label, context, true, 0));
+                own[own.len() - 1]
+            })
+        };
+        Ok(match handle {
+            // A thread that is exiting has lost its stream. The legacy one is ordered after all of that.
+            PER_THREAD => OWN.try_with(own).unwrap_or(legacy),
+            _ => legacy,
+        })
     }
 
     /// The stream with this handle.
@@ -161,12 +181,13 @@ impl State {
     /// The operations that the next one in a resolved stream has to wait for.
     pub(super) fn frontier(&self, handle: Handle) -> Vec<Arc<Operation>> {
         let stream = &self.streams[&handle];
-        let device = &self.devices[stream.device];
+        let context = &self.contexts[&stream.context];
         let mut frontier = Vec::from_iter(self.schedule.tip(stream.lane));
-        if handle == device.legacy {
-            frontier.extend(device.blocking_tails.values().cloned());
+        frontier.extend(context.barrier.clone());
+        if handle == context.legacy {
+            frontier.extend(context.blocking_tails.values().cloned());
         } else if stream.is_blocking {
-            frontier.extend(self.schedule.tip(self.streams[&device.legacy].lane));
+            frontier.extend(self.schedule.tip(self.streams[&context.legacy].lane));
         }
         frontier
     }
@@ -178,17 +199,19 @@ impl State {
         work: Work,
         after: &[Arc<Operation>],
     ) -> Arc<Operation> {
-        let Stream { device, is_blocking, lane, .. } = self.streams[&handle];
+        let Stream { context, is_blocking, lane, .. } = self.streams[&handle];
         // A marker is never in a report, so it is spared the cost of a backtrace.
         let site = if let Work::Marker = work { Site::default() } else { Site::here() };
         let origin = self.streams[&handle].origin(site);
         let operation = self.issue(origin, work, &[&self.frontier(handle), after].concat());
-        let device = &mut self.devices[device];
-        if handle == device.legacy {
-            device.blocking_tails.clear();
-        } else if is_blocking {
-            device.blocking_tails.insert(lane, operation.clone());
-        }
+        self.contexts.entry(context).and_modify(|context| {
+            context.tails.insert(lane, operation.clone());
+            if handle == context.legacy {
+                context.blocking_tails.clear();
+            } else if is_blocking {
+                context.blocking_tails.insert(lane, operation.clone());
+            }
+        });
         operation
     }
 

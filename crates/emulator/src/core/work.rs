@@ -10,8 +10,10 @@ use super::executable::Flat;
 use super::history::Verb;
 use super::job::Job;
 use super::kernel::Launch;
+use super::mappings::Unmapping;
 use super::memory::{Allocation, Freed};
 use super::region::Region;
+use super::words::Words;
 use super::{Error, Result, library, schedule};
 
 /// A function of the program's that runs in the order of a stream.
@@ -53,6 +55,10 @@ pub enum Work {
     Allocate(Arc<Allocation>),
     /// The point from which it may not.
     Free(Arc<Allocation>),
+    /// The end of some mappings of virtual memory.
+    Unmap(Arc<Unmapping>),
+    /// Waits for words in memory, and writes of them.
+    Words(Arc<Words>),
     /// Like a marker, but it keeps what a graph's launch needs alive until it is reached.
     Keep(Arc<dyn Send + Sync>),
 }
@@ -78,6 +84,7 @@ impl Work {
         match self {
             Self::Kernel(launch) => launch.function.patience(),
             Self::Host(_) => Duration::from_millis(20),
+            Self::Words(_) => Duration::from_millis(2),
             // Its body may wait for anything.
             Self::Choice(_) => Duration::from_millis(250),
             _ => LONG_PATIENCE,
@@ -86,7 +93,10 @@ impl Work {
 
     /// Whether the thread that issues it may as well run it, since it is short and cannot block.
     pub(super) fn is_brief(&self) -> bool {
-        !matches!(self, Self::Kernel(_) | Self::Host(_) | Self::Library(_) | Self::Choice(_))
+        !matches!(
+            self,
+            Self::Kernel(_) | Self::Words(_) | Self::Host(_) | Self::Library(_) | Self::Choice(_)
+        )
     }
 
     /// Does the work, or as much as is done on a device that has failed with `fault`.
@@ -97,6 +107,7 @@ impl Work {
                 job.touch(allocation, whole(allocation), Verb::Free);
                 allocation.retire(Freed::Operation(job.operation.clone()));
             }
+            (Self::Unmap(unmapping), _) => return unmapping.run(job),
             (Self::Host(call @ HostCall::Callback(..)), _) | (Self::Host(call), None) => {
                 call.run(job, fault);
             }
@@ -110,6 +121,7 @@ impl Work {
             (Self::Kernel(launch), _) => return launch.run(job),
             (Self::Library(routine), _) => return routine.run(job),
             (Self::Choice(choice), _) => return choice.run(job),
+            (Self::Words(words), _) => return words.run(job),
             (Self::Copy(transfer), _) => transfer.run(job),
             (Self::Fill(fill), _) => fill.run(job),
         }

@@ -72,7 +72,10 @@ pub fn unordered(mut touches: [&Touch; 2], allocation: &Allocation, bytes: Range
             "missing: an event that is recorded in {from} after {early}, and that {to} waits for before {late}."
         ),
     };
-    if early.starts_with("cudaMem") && !early.ends_with("Async") && first.graph.is_none() {
+    if ["cudaMem", "cuMemcpy", "cuMemset"].iter().any(|start| early.starts_with(start))
+        && !early.ends_with("Async")
+        && first.graph.is_none()
+    {
         advice += &format!(" {early} can return before its work is done.");
     }
     let summary = match touches.map(|one| one.verb) {
@@ -143,6 +146,15 @@ fn diagnose(address: usize, device: usize, near: Option<&Allocation>) -> (Kind, 
                  cudaDeviceEnablePeerAccess gives, or cudaMemPoolSetAccess for a pool.",
                 near.device
             );
+            (Kind::OutOfBounds, advice)
+        }
+        Some(near) if near.part_for(device, address).is_none() => {
+            let advice = match near.mappings().and_then(|mappings| mappings.at(address)) {
+                Some(_) => format!(
+                    "missing: device {device}'s access to this mapping, which cuMemSetAccess gives."
+                ),
+                None => "No memory is mapped at the address.".into(),
+            };
             (Kind::OutOfBounds, advice)
         }
         None if !memory::is_in_window(address) && is_mapped(address) => {

@@ -8,4 +8,4 @@ mod site;
 
 pub use findings::*;
 pub use output::say;
-pub use site::{Site, within_call};
+pub use site::{Site, object_of, within_call};

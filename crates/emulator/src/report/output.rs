@@ -150,13 +150,14 @@ impl Draft {
         let mut kind = match space {
             Space::Device | Space::Pooled(_) | Space::Graph => "device memory".into(),
             Space::Pinned(_) | Space::Registered(_) => "pinned memory".into(),
+            Space::Reserved(_) => "virtual memory".into(),
             Space::Managed => "managed memory".into(),
             Space::Variable(module) => {
                 let variable = module.variables().find(|variable| variable.address == address);
                 format!("the variable {}", anabranch_ptx::demangle(variable.map_or("", |v| v.name)))
             }
         };
-        if SETTINGS.gpus > 1 && !allocation.is_host_visible() {
+        if SETTINGS.gpus > 1 && !allocation.is_host_visible() && allocation.mappings().is_none() {
             kind += &format!(" on device {device}");
         }
         let part = match &offsets {

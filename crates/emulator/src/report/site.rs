@@ -108,7 +108,7 @@ fn return_addresses() -> Vec<usize> {
 }
 
 /// The path of the object file that holds some code, and the address at which that was loaded.
-fn object_of(address: usize) -> Option<(&'static CStr, usize)> {
+pub fn object_of(address: usize) -> Option<(&'static CStr, usize)> {
     // SAFETY: zeros are a valid `Dl_info`. The loader keeps the name for as long as the file is loaded, which
     // outlasts our brief use of it.
     unsafe {
@@ -164,6 +164,7 @@ impl Frame {
             "/usr/include/",
             "/libc.so",
             "/libstdc++.so",
+            "/libcuda.so",
             "/libcudart.so",
             "/libcublas",
             "/libcurand.so",

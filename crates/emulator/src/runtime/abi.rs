@@ -162,6 +162,7 @@ impl Stream {
 pub const fn describe(name: &'static str, symbol: &str) -> (&'static str, bool) {
     let name = match name.as_bytes() {
         [start @ .., b'_', b'a', b'b', b'i', _, _] => name.split_at(start.len()).0,
+        [start @ .., b'_', b'v', _] => name.split_at(start.len()).0,
         _ => name,
     };
     let symbol = match symbol.as_bytes() {

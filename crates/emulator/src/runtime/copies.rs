@@ -27,20 +27,20 @@ pub struct Pitched {
 /// One side of `cudaMemcpy3DParms`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Volume {
-    array: usize,
-    position: Extent,
-    memory: Pitched,
+pub struct Volume {
+    pub array: usize,
+    pub position: Extent,
+    pub memory: Pitched,
 }
 
 /// `cudaMemcpy3DParms`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Copy3D {
-    from: Volume,
-    to: Volume,
-    extent: Extent,
-    kind: i32,
+    pub from: Volume,
+    pub to: Volume,
+    pub extent: Extent,
+    pub kind: i32,
 }
 
 /// `cudaMemcpy3DPeerParms`.
@@ -57,7 +57,7 @@ struct PeerCopy3D {
 /// `cudaMemcpyAttributes`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct BatchAttributes {
+pub struct BatchAttributes {
     source_order: u32,
     hints: [Location; 2],
     flags: u32,
@@ -77,7 +77,7 @@ struct BatchOperand {
 /// `cudaMemcpy3DBatchOp`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct BatchCopy3D {
+pub struct BatchCopy3D {
     from: BatchOperand,
     to: BatchOperand,
     extent: Extent,
@@ -104,6 +104,12 @@ fn transfer(to: Region, from: Region, kind: i32) -> Result<MaybeCopy> {
 
 pub fn linear(to: usize, from: usize, bytes: usize, kind: i32) -> Result<MaybeCopy> {
     transfer(Region::new(to, bytes), Region::new(from, bytes), kind)
+}
+
+/// The same copy, for a call that names the two devices.
+pub fn between_peers(mut copy: MaybeCopy) -> MaybeCopy {
+    copy.iter_mut().for_each(|copy| copy.is_between_peers = true);
+    copy
 }
 
 /// The address of some bytes of a variable.
@@ -134,7 +140,7 @@ pub fn from_symbol(
     linear(to, in_symbol(symbol, offset, bytes)?, bytes, kind)
 }
 
-fn rows(address: usize, pitch: usize, width: usize, height: usize) -> Result<Region> {
+pub fn rows(address: usize, pitch: usize, width: usize, height: usize) -> Result<Region> {
     let fits =
         width == 0 || height == 0 || (width <= pitch && (pitch <= MOST_PITCH || height == 1));
     require(fits, Error::InvalidPitchValue)?;
@@ -187,12 +193,12 @@ impl PeerCopy3D {
     fn transfer(self) -> Result<MaybeCopy> {
         let Self { from, from_device, to, to_device, extent } = self;
         numbered(from_device).and(numbered(to_device))?;
-        Copy3D { from, to, extent, kind: DEVICE_TO_DEVICE }.transfer()
+        Copy3D { from, to, extent, kind: DEVICE_TO_DEVICE }.transfer().map(between_peers)
     }
 }
 
 /// Runs a copy in the default stream, or in the given one as an asynchronous call does.
-fn copy(copy: MaybeCopy, stream: Option<Stream>) -> Result {
+pub fn copy(copy: MaybeCopy, stream: Option<Stream>) -> Result {
     let handle = stream.unwrap_or(Stream::DEFAULT).get();
     match copy {
         Some(copy) => copy.submit(handle, stream.is_some()),
@@ -323,7 +329,7 @@ export!(
         bytes: usize,
     ) -> Result {
         numbered(to_device).and(numbered(from_device))?;
-        copy(linear(to, from, bytes, DEVICE_TO_DEVICE)?, None)
+        copy(between_peers(linear(to, from, bytes, DEVICE_TO_DEVICE)?), None)
     }
 
     fn cudaMemcpyPeerAsync(
@@ -335,7 +341,7 @@ export!(
         stream: Stream,
     ) -> Result {
         numbered(to_device).and(numbered(from_device))?;
-        copy(linear(to, from, bytes, DEVICE_TO_DEVICE)?, Some(stream))
+        copy(between_peers(linear(to, from, bytes, DEVICE_TO_DEVICE)?), Some(stream))
     }
 
     #[also(cudaMemcpy3DPeer_ptds)]

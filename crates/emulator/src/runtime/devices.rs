@@ -5,7 +5,7 @@ use super::properties::PERSISTING_CACHE;
 use crate::core::devices::{self, Device, HEAP_LIMIT, current, numbered};
 use crate::core::error::{require, valid};
 use crate::core::streams::PRIORITIES;
-use crate::core::{Error, Result, SETTINGS, lock};
+use crate::core::{Error, Result, SETTINGS, contexts, lock};
 
 /// The flag for mapped memory, which is always on.
 const MAP_HOST: u32 = 8;
@@ -16,7 +16,7 @@ fn with_device<T>(take: impl FnOnce(&mut Device) -> T) -> Result<T> {
     Ok(take(state.device(device)))
 }
 
-fn set_flags(device: usize, flags: u32) -> Result {
+pub fn set_flags(device: usize, flags: u32) -> Result {
     // At most one of the three ways to wait may be chosen.
     valid(flags < 0x100 && (flags & 7).count_ones() <= 1)?;
     lock()?.device(device).flags = flags;
@@ -33,7 +33,6 @@ export!(
     }
 
     fn cudaSetDevice(device: i32) -> Result {
-        drop(lock()?);
         devices::select(device)
     }
 
@@ -59,7 +58,8 @@ export!(
 
     #[also(cudaThreadSynchronize)]
     fn cudaDeviceSynchronize() -> Result {
-        devices::synchronize(current())
+        let context = lock()?.usable_context()?;
+        contexts::synchronize(context)
     }
 
     #[also(cudaThreadExit)]

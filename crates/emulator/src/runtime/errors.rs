@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::IS_PER_THREAD;
-use crate::core::{Error, Result, work};
+use crate::core::{Error, Result, contexts, work};
 use crate::report;
 
 thread_local! {
@@ -29,6 +30,9 @@ pub(super) fn call(
     if work::is_in_host_call() {
         report::say(&format!("{name} is called from a host function, which may not use CUDA"));
         return fail(Error::NotPermitted);
+    }
+    if !name.starts_with('_') {
+        contexts::IS_STARTED.store(true, Relaxed);
     }
     IS_PER_THREAD.set(is_per_thread);
     match catch_unwind(AssertUnwindSafe(|| report::within_call(name, body))) {
@@ -124,7 +128,8 @@ static STATUSES: LazyLock<HashMap<i32, [CString; 2]>> = LazyLock::new(|| {
     all
 });
 
-fn look_up(status: i32, part: usize) -> *const c_char {
+/// Part 0 is the name of a status, and part 1 its text.
+pub fn look_up(status: i32, part: usize) -> *const c_char {
     STATUSES.get(&status).map_or(c"unrecognized error code".as_ptr(), |both| both[part].as_ptr())
 }
 

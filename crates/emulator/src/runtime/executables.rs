@@ -7,7 +7,7 @@ use crate::core::{Error, Handle, Result, executable, lock};
 /// `cudaGraphInstantiateParams`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Instantiation {
+pub struct Instantiation {
     flags: u64,
     upload_stream: Stream,
     failed_node: Handle,
@@ -17,7 +17,7 @@ struct Instantiation {
 /// `cudaGraphExecUpdateResultInfo`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Update {
+pub struct Update {
     result: u32,
     node: Handle,
     from_node: Handle,

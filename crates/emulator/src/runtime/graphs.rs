@@ -74,7 +74,7 @@ fn refer(graph: Option<Handle>, object: Handle, count: i32, sign: i64) -> Result
 /// A graph in the language of Graphviz.
 fn dot(graph: &Graph) -> String {
     const KINDS: &str =
-        "library,copy,fill,host,graph,empty,wait,record,,,allocate,free,,conditional";
+        "library,copy,fill,host,graph,empty,wait,record,,,allocate,free,words,conditional";
     let mut text = String::from("digraph dot {\n");
     for (handle, node) in &graph.nodes {
         let label = match &node.action {

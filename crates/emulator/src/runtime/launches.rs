@@ -39,7 +39,7 @@ struct Extended {
 /// `cudaLaunchAttribute`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct LaunchAttribute {
+pub struct LaunchAttribute {
     id: u32,
     value: [u64; 8],
 }
@@ -84,12 +84,31 @@ impl Configuration {
     }
 }
 
+/// Whether a launch with these attributes is cooperative, and the events that it records.
+pub fn read_attributes(all: In<LaunchAttribute>, count: u32) -> Result<(bool, Vec<Handle>)> {
+    let (mut is_cooperative, mut events) = (false, Vec::new());
+    for LaunchAttribute { id, value } in all.all(count as usize)? {
+        let ints: [u32; 16] = bytemuck::cast(value);
+        match id {
+            2 => is_cooperative = ints[0] != 0,
+            // This compute capability has no clusters.
+            4 => require(ints[..3].iter().all(|&size| size <= 1), Error::InvalidClusterSize)?,
+            // These events may be reached before the kernel ends, and need not be.
+            7 | 12 => events.push(value[0] as Handle),
+            13 => require(ints[0] == 0, Error::NotSupported)?,
+            // The others are hints, or allow an overlap that is never promised.
+            _ => valid(id <= 16)?,
+        }
+    }
+    Ok((is_cooperative, events))
+}
+
 fn function(kernel: usize) -> Result<Arc<Function>> {
     let device = lock()?.usable_device()?;
     registry::function(kernel, device)
 }
 
-fn set_attribute(function: &Function, id: u32, value: i32) -> Result {
+pub fn set_attribute(function: &Function, id: u32, value: i32) -> Result {
     match id {
         8 => {
             let bytes = usize::try_from(value).or(Err(Error::InvalidValue))?;
@@ -162,20 +181,7 @@ export!(
     #[also(cudaLaunchKernelExC_ptsz)]
     fn cudaLaunchKernelExC(extended: In<Extended>, kernel: usize, arguments: Arguments) -> Result {
         let Extended { configuration, attributes, count } = extended.get()?;
-        let (mut is_cooperative, mut events) = (false, Vec::new());
-        for LaunchAttribute { id, value } in attributes.all(count as usize)? {
-            let ints: [u32; 16] = bytemuck::cast(value);
-            match id {
-                2 => is_cooperative = ints[0] != 0,
-                // This compute capability has no clusters.
-                4 => require(ints[..3].iter().all(|&size| size <= 1), Error::InvalidClusterSize)?,
-                // These events may be reached before the kernel ends, and need not be.
-                7 | 12 => events.push(value[0] as Handle),
-                13 => require(ints[0] == 0, Error::NotSupported)?,
-                // The others are hints, or allow an overlap that is never promised.
-                _ => valid(id <= 16)?,
-            }
-        }
+        let (is_cooperative, events) = read_attributes(attributes, count)?;
         configuration.launch(kernel, arguments, is_cooperative)?;
         events
             .into_iter()

@@ -6,38 +6,39 @@
 
 /// Exports functions that return a `cudaError_t`, each also under the names in its `#[also(…)]`.
 ///
-/// The bodies are safe code because pointers have the types of [`abi`], which only a C caller can make.
+/// The bodies are safe code because pointers have the types of [`abi`], which only a C caller can make. Each is
+/// also a function of Rust, by which the driver shares it. The `errors::call` of the front surrounds it.
 macro_rules! export {
     ($($(#[also($($alias:ident),*)])? fn $name:ident $parameters:tt -> Result $body:block)*) => {$(
-        const _: () = {
-            #[allow(clippy::too_many_arguments)]
-            fn body $parameters -> Result $body
-            export!(@as $name, $name, body $parameters);
-            $($(export!(@as $alias, $name, body $parameters);)*)?
-        };
+        #[allow(clippy::too_many_arguments, non_snake_case, private_interfaces)]
+        pub fn $name $parameters -> Result $body
+        export!(@as $name, $name $parameters);
+        $($(export!(@as $alias, $name $parameters);)*)?
     )*};
-    (@as $symbol:ident, $name:ident, $body:ident($($parameter:ident: $type:ty),* $(,)?)) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $symbol($($parameter: $type),*) -> i32 {
-            let (name, is_per_thread) =
-                const { crate::runtime::abi::describe(stringify!($name), stringify!($symbol)) };
-            crate::runtime::errors::call(name, is_per_thread, &mut || $body($($parameter),*))
-        }
+    (@as $symbol:ident, $name:ident($($parameter:ident: $type:ty),* $(,)?)) => {
+        const _: () = {
+            #[unsafe(export_name = stringify!($symbol))]
+            unsafe extern "C" fn export($($parameter: $type),*) -> i32 {
+                let (name, is_per_thread) =
+                    const { crate::runtime::abi::describe(stringify!($name), stringify!($symbol)) };
+                super::errors::call(name, is_per_thread, &mut || $name($($parameter),*))
+            }
+        };
     };
 }
 
-mod abi;
-mod capture;
-mod copies;
-mod devices;
+pub mod abi;
+pub mod capture;
+pub mod copies;
+pub mod devices;
 pub mod errors;
-mod executables;
-mod graphs;
-mod launches;
-mod managed;
-mod memory;
-mod nodes;
-mod pools;
-mod properties;
-mod registry;
-mod streams;
+pub mod executables;
+pub mod graphs;
+pub mod launches;
+pub mod managed;
+pub mod memory;
+pub mod nodes;
+pub mod pools;
+pub mod properties;
+pub mod registry;
+pub mod streams;

@@ -32,7 +32,7 @@ struct KernelNode<A = Arguments> {
 /// `cudaMemsetParams`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct FillNode {
+pub struct FillNode {
     address: usize,
     pitch: usize,
     value: u32,
@@ -44,7 +44,7 @@ struct FillNode {
 /// `cudaHostNodeParams`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct HostNode {
+pub struct HostNode {
     function: Option<unsafe extern "C" fn(usize)>,
     data: usize,
 }
@@ -52,7 +52,7 @@ struct HostNode {
 /// `cudaMemAllocNodeParams`. All devices may use the memory, whatever the rights say.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct AllocationNode {
+pub struct AllocationNode {
     pool: PoolProperties,
     rights: [usize; 2],
     bytes: usize,
@@ -71,7 +71,7 @@ struct ConditionalNode {
 
 /// `cudaGraphNodeParams`, which is a `cudaGraphNodeType` and then a union.
 type AnyNode = Out<u32>;
-const UNION_OFFSET: usize = 16;
+pub const UNION_OFFSET: usize = 16;
 
 /// The id of the attribute that makes a launch cooperative.
 const COOPERATIVE: u32 = 2;
@@ -87,7 +87,7 @@ fn kernel(node: In<KernelNode>) -> Result<Action> {
     launches::prepare(kernel, device, shape, arguments).map(Action::Work)
 }
 
-fn copy(copy: Result<MaybeCopy>) -> Result<Action> {
+pub fn copy(copy: Result<MaybeCopy>) -> Result<Action> {
     Ok(Action::Work(Work::Copy(Arc::new(copy?.ok_or(Error::InvalidValue)?))))
 }
 
@@ -95,7 +95,7 @@ fn copy_3d(node: In<Copy3D>) -> Result<Action> {
     copy(node.get()?.transfer())
 }
 
-fn fill(node: In<FillNode>) -> Result<Action> {
+pub fn fill(node: In<FillNode>) -> Result<Action> {
     let FillNode { address, pitch, value, element_bytes, width, height } = node.get()?;
     let width = width.saturating_mul(element_bytes as usize);
     valid(width > 0 && (height == 1 || (height > 1 && pitch >= width)))?;
@@ -126,7 +126,7 @@ fn choice(node: Out<ConditionalNode>) -> Result<Action> {
     Ok(Action::Choice(Arc::new(choice)))
 }
 
-fn any(node: AnyNode) -> Result<Action> {
+pub fn any(node: AnyNode) -> Result<Action> {
     let union = node.member::<Handle>(UNION_OFFSET).input();
     match node.input().get()? {
         0 => kernel(union.cast()),
@@ -156,7 +156,7 @@ fn add(out: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, action:
     })
 }
 
-fn set(node: Handle, action: Action) -> Result {
+pub fn set(node: Handle, action: Action) -> Result {
     let mut state = lock()?;
     let action = state.prepare(action)?;
     state.graphs().replace(node, action)
@@ -167,7 +167,7 @@ fn update(executable: Handle, node: Handle, action: Action) -> Result {
 }
 
 /// Hands over what `take` finds in a node's action. It finds nothing in a node of another kind.
-fn get<T: Copy>(node: Handle, out: Out<T>, take: impl FnOnce(&Action) -> Option<T>) -> Result {
+pub fn get<T: Copy>(node: Handle, out: Out<T>, take: impl FnOnce(&Action) -> Option<T>) -> Result {
     out.make(|| take(&lock()?.graphs().node(node)?.action).ok_or(Error::InvalidValue))
 }
 

@@ -40,9 +40,9 @@ impl PoolProperties {
 /// `cudaMemAccessDesc`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Right {
-    location: Location,
-    flags: u32,
+pub struct Right {
+    pub location: Location,
+    pub flags: u32,
 }
 
 const READ_AND_WRITE: u32 = 3;
@@ -51,7 +51,7 @@ fn pool(handle: Handle) -> Result<Arc<Pool>> {
     lock()?.pool(handle)
 }
 
-fn device_at(location: Location) -> Result<usize> {
+pub fn device_at(location: Location) -> Result<usize> {
     location.device()?.ok_or(Error::InvalidValue)
 }
 

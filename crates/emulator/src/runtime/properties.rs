@@ -11,7 +11,7 @@ pub const MOST_PITCH: usize = i32::MAX as usize;
 pub const PERSISTING_CACHE: usize = 1 << 20;
 
 /// The value of a `cudaDeviceAttr`. What we lack, such as textures, has 0.
-fn attribute(id: usize, device: usize) -> usize {
+pub fn attribute(id: usize, device: usize) -> usize {
     match id {
         1 => MOST_THREADS[0] as usize,
         2..=4 => MOST_THREADS[id - 2] as usize,
@@ -50,6 +50,8 @@ fn attribute(id: usize, device: usize) -> usize {
         15 | 31 | 19 | 41 | 78..=80 => 1,
         // Managed memory with concurrent access, preemption, cooperative launches, registered memory and pools.
         83 | 89 | 90 | 95 | 91 | 99 | 113 | 115 => 1,
+        // Virtual memory and all of the stream memory operations, for which only the driver has names.
+        102 | 122 | 123 => 1,
         // The domains of memory synchronisation.
         126 => 1,
         _ => 0,
@@ -82,7 +84,7 @@ const LAYOUT: &[Members] = {
 };
 
 /// The bytes of a device's `cudaDeviceProp`.
-fn properties(device: usize, is_version_12: bool) -> Vec<u8> {
+pub fn properties(device: usize, is_version_12: bool) -> Vec<u8> {
     let mut bytes = b"Anabranch emulated GPU".to_vec();
     bytes.resize(256, 0);
     // The UUID, and then the members that only Windows sets.
@@ -168,6 +170,6 @@ export!(
     }
 
     fn cudaDriverGetVersion(out: Out<i32>) -> Result {
-        out.set(13_000)
+        out.set(SETTINGS.cuda.0 as i32)
     }
 );

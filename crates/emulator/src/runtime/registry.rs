@@ -16,7 +16,7 @@ use crate::core::{Error, Result, lock};
 use crate::report;
 
 /// The first line of a text.
-const MARK: &CStr = c"// anabranch emulate\n";
+pub const MARK: &CStr = c"// anabranch emulate\n";
 
 /// `__fatBinC_Wrapper_t`.
 #[repr(C)]
@@ -65,10 +65,13 @@ impl Registry {
     }
 }
 
-/// The kernel on a device that the host's function at this address stands for.
+/// The kernel on a device that the host's function at this address stands for, or that the driver has loaded.
 pub fn function(address: usize, device: usize) -> Result<Arc<Function>> {
     let registry = REGISTRY.read();
-    let symbol = registry.kernels.get(&address).ok_or(Error::InvalidDeviceFunction)?;
+    let Some(symbol) = registry.kernels.get(&address) else {
+        drop(registry);
+        return crate::driver::code::loaded_function(address, device);
+    };
     let (image, name) = registry.image(symbol)?;
     drop(registry);
     image.function(device, &name)
@@ -168,7 +171,7 @@ export!(
     }
 
     // A kernel's handle is the address of its stand-in, so every call takes either.
-    #[also(__cudaGetKernel)]
+    #[also(__cudaGetKernel, cudaGetFuncBySymbol)]
     fn cudaGetKernel(out: Out<usize>, address: usize) -> Result {
         let is_known = REGISTRY.read().kernels.contains_key(&address);
         if is_known { out.set(address) } else { Err(Error::InvalidDeviceFunction) }
