@@ -72,12 +72,23 @@ pub struct Failure {
 pub fn programs(
     config: &Config,
     seeds: impl Iterator<Item = u64> + Clone + Send + 'static,
+    progress: impl FnMut(&Report),
+) -> Report {
+    programs_with_peer(config, config.device, seeds, progress)
+}
+
+/// Like [`programs`], with an opening of `peer` as the second device.
+pub fn programs_with_peer(
+    config: &Config,
+    peer: anabranch::DeviceSelector,
+    seeds: impl Iterator<Item = u64> + Clone + Send + 'static,
     mut progress: impl FnMut(&Report),
 ) -> Report {
     let (sender, outcomes) = mpsc::channel();
     let (config, to_run) = (config.clone(), seeds.clone());
     let worker = std::thread::spawn(move || {
         let mut rigs = Rigs::new(config, to_run.clone().next().unwrap_or(0));
+        rigs.peer = peer;
         let mut failures = 0;
         for seed in to_run {
             let program = generate(seed);

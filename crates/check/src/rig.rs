@@ -31,10 +31,8 @@ pub struct Rig {
 }
 
 impl Rig {
-    fn open(mut config: Config, device: usize, setup: Setup, seed: u64) -> Result<Self> {
-        if device == CPU {
-            config.device = DeviceSelector::Cpu;
-        }
+    fn open(mut config: Config, device: DeviceSelector, setup: Setup, seed: u64) -> Result<Self> {
+        config.device = device;
         config.memory_limit = MemoryLimit::Bytes(if setup.tight { PAGE } else { 5 * PAGE });
         config.pinned_limit = setup.tight.then_some(PAGE);
         (config.memory_growth, config.pinned_growth, config.debug_sync) = (true, true, false);
@@ -77,13 +75,15 @@ impl Rig {
 /// Keeps the devices of each setup open, since opening one takes longer than running a program.
 pub struct Rigs {
     config: Config,
+    /// The second device of the programs. It is the first again unless it is set.
+    pub peer: DeviceSelector,
     seed: u64,
     open: HashMap<(Setup, usize), Rig>,
 }
 
 impl Rigs {
     pub fn new(config: Config, seed: u64) -> Self {
-        Self { config, seed, open: HashMap::new() }
+        Self { peer: config.device, config, seed, open: HashMap::new() }
     }
 
     /// Runs `program` once, and says how it differed from the model.
@@ -122,7 +122,12 @@ impl Rigs {
         let used: [bool; DEVICES] = std::array::from_fn(|device| program.uses(device));
         for device in (0..DEVICES).filter(|&device| used[device]) {
             self.seed = self.seed.wrapping_add(1);
-            let open = || Rig::open(self.config.clone(), device, setup, self.seed);
+            let selector = match device {
+                MAIN => self.config.device,
+                CPU => DeviceSelector::Cpu,
+                _ => self.peer,
+            };
+            let open = || Rig::open(self.config.clone(), selector, setup, self.seed);
             match self.open.entry((setup, device)) {
                 _ if program.fresh && device == MAIN => fresh = Some(open()?),
                 Entry::Vacant(place) => _ = place.insert(open()?),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anabranch::{Config, Tuning};
+use anabranch::{Config, DeviceSelector, Tuning};
 use anabranch_check::{
     Failure, LoopReport, Neighbour, NeighbourReport, Report, ShapeReport, Tally, Verdict,
 };
@@ -18,6 +18,9 @@ pub struct Args {
     /// How many programs to run
     #[arg(long, value_name = "N", default_value_t = 1000)]
     programs: u64,
+    /// The second device of the programs, such as cuda:1 [default: another opening of the first]
+    #[arg(long, value_name = "D", value_parser = options::selector)]
+    peer: Option<DeviceSelector>,
     /// How many loops of library calls to replay as automatic graphs, and compare with their eager bits
     #[arg(long, value_name = "N", default_value_t = 16)]
     loops: u64,
@@ -47,8 +50,19 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { programs, loops, passes, shapes, neighbour, seed, runs, list_shapes, json, options } =
-        args;
+    let Args {
+        programs,
+        peer,
+        loops,
+        passes,
+        shapes,
+        neighbour,
+        seed,
+        runs,
+        list_shapes,
+        json,
+        options,
+    } = args;
     let say = |line: String| match json {
         true => {
             note!("{line}");
@@ -81,7 +95,7 @@ pub fn run(args: Args) -> Result<()> {
 
     let mut check = Check { config, seed, say: &say, failures };
     let mut counts = json!({ "neighbour": null });
-    check.programs(programs, runs, &mut counts)?;
+    check.programs(programs, peer, runs, &mut counts)?;
     check.loops(loops, passes, &mut counts)?;
     check.shapes(shapes, list_shapes, &mut counts)?;
     if is_gpu && neighbour > 0 {
@@ -106,16 +120,28 @@ struct Check<'a> {
 }
 
 impl Check<'_> {
-    fn programs(&mut self, count: u64, runs: u32, counts: &mut Value) -> Result<()> {
+    fn programs(
+        &mut self,
+        count: u64,
+        peer: Option<DeviceSelector>,
+        runs: u32,
+        counts: &mut Value,
+    ) -> Result<()> {
         let seeds = self.seeds(count).flat_map(move |seed| (0..runs).map(move |_| seed));
+        let option = peer.map(|peer| format!(" --peer {peer}")).unwrap_or_default();
+        let peer = peer.unwrap_or(self.config.device);
         let bar = ProgressBar::new(count.saturating_mul(runs.into()));
         let Report { programs, operations, failures, .. } =
-            anabranch_check::programs(&self.config, seeds, |_| bar.inc(1));
+            anabranch_check::programs_with_peer(&self.config, peer, seeds, |_| bar.inc(1));
         bar.finish_and_clear();
         (counts["programs"], counts["operations"]) = (programs.into(), operations.into());
         let found = format!("{programs} programs, {operations} operations");
         self.verdict("random programs", failures.is_empty(), found)?;
-        self.describe("Program", &failures, "--loops 0 --shapes 0 --programs 1 --runs 1000")
+        self.describe(
+            "Program",
+            &failures,
+            &format!("--loops 0 --shapes 0 --programs 1 --runs 1000{option}"),
+        )
     }
 
     fn loops(&mut self, count: u64, passes: usize, counts: &mut Value) -> Result<()> {

@@ -110,7 +110,7 @@ fn missing_library(config: &Config, needs_cudnn: bool) -> Option<String> {
     )
 }
 
-fn selector(text: &str) -> Result<DeviceSelector> {
+pub fn selector(text: &str) -> Result<DeviceSelector> {
     text.parse().map_err(plain)
 }
 

@@ -234,25 +234,18 @@ int cuLaunchKernel(Work *function, int x, int y, int z, int i, int j, int k, int
     REQUIRE(x > 0 && y > 0 && z > 0 && i * j * k > 0);
     return enqueue(stream, call_of(function, values));
 }
-int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Work *function, int threads) {
-    ENTER_CONTEXT;
-    USE_HERE(function->module, "module");
-    *blocks = 2048 / threads;
-    return 0;
-}
 typedef struct { int id, padding; unsigned value[16]; } Attribute;
 typedef struct { unsigned blocks[3], threads[3], shared; Object *stream; Attribute *attributes; unsigned count; } Launch;
 int cuLaunchKernelEx(Launch *s, Work *function) {
-    enum { COOPERATIVE = 2, CLUSTER = 4, PROGRAMMATIC = 6, TOO_LARGE = 720 };
+    enum { COOPERATIVE = 2, CLUSTER = 4, PROGRAMMATIC = 6 };
     ENTER_CONTEXT;
     USE_HERE(function->module, "module");
-    unsigned *b = s->blocks, *t = s->threads;
+    unsigned *b = s->blocks;
     for (Attribute *a = s->attributes; a < s->attributes + s->count; a++) {
         note(a->id == COOPERATIVE ? "cooperative" : a->id == CLUSTER ? "cluster" : "programmatic");
         if (a->id == CLUSTER) for (int i = 0; i < 3; i++) REQUIRE(b[i] % a->value[i] == 0);
         else REQUIRE((a->id == COOPERATIVE || a->id == PROGRAMMATIC) && a->value[0] == 1);
         REQUIRE(a->id == COOPERATIVE || capability(GPU) >= 90);
-        if (a->id == COOPERATIVE && b[0] * b[1] * b[2] > 9 * (2048 / (t[0] * t[1] * t[2]))) return TOO_LARGE;
     }
     return enqueue(s->stream, *function);
 }

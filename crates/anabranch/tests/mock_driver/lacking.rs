@@ -75,6 +75,22 @@ fn a_setting_turns_stream_memory_operations_off() {
     });
 }
 
+#[test]
+fn gpus_that_are_not_peers_copy_through_the_host() {
+    with_driver(13000, &["-DGPUS=2", "-DNO_PEERS"], || {
+        let open =
+            |index| device_with(|config| config.device = anabranch::DeviceSelector::Cuda(index));
+        let [here, there] = [0, 1].map(|index| open(index).streams().compute());
+        assert_eq!(read(&there, &there.duplicate(&here.array_from(&[1, 2])?)?), [1, 2]);
+        let made = calls();
+        assert!(
+            made.contains("cuMemcpyPeerAsync") && !made.contains("cuCtxEnablePeerAccess"),
+            "{made}"
+        );
+        Ok(())
+    });
+}
+
 fn asks_cublas<T: anabranch::Float>(device: &Device, [m, n, k]: [usize; 3]) -> Result<bool> {
     let s = device.streams().compute();
     let (a, b, mut c) = (s.alloc::<T>(m * k)?, s.alloc(k * n)?, s.alloc(m * n)?);

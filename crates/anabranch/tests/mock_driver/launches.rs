@@ -70,22 +70,6 @@ fn the_driver_gets_plain_ascii_and_no_non_coherent_load_after_a_wait() {
 }
 
 #[test]
-fn a_cooperative_grid_may_have_the_resident_blocks_and_no_more() {
-    with_driver(13000, &[], || {
-        let device = device();
-        let (kernel, s) = (plain(&device).cooperative().load()?, device.streams().compute());
-        let (most, mut x) = (kernel.resident_blocks(Grid::linear(1, 512))?, s.zeros(1)?);
-        assert_eq!(most, 9 * 4);
-        // SAFETY: the kernel does nothing.
-        let mut launch =
-            |blocks| unsafe { s.launch(&kernel, Grid::linear(512 * blocks, 512), (&mut x,)) };
-        fails(launch(most + 1), "cuLaunchKernelEx");
-        launch(most)?;
-        s.synchronize()
-    });
-}
-
-#[test]
 fn a_map_is_encoded_with_the_address_that_a_graph_gives_its_temporary() {
     with_driver(13000, &[], || {
         let device = device();

@@ -1,4 +1,7 @@
 //! The real CUDA back end, on stand-ins for NVIDIA's libraries. These tests need a C compiler, and no GPU.
+//!
+//! The stand-ins fail on demand, count calls, and imitate other GPUs and installations. They run no kernel, so a test
+//! of results or of ordering belongs in the suite, which `scripts/check-driver` runs on the emulator.
 
 #![cfg(target_os = "linux")]
 
@@ -7,7 +10,6 @@ mod choosing;
 #[allow(unused_imports)]
 #[path = "../suite/common/mod.rs"]
 mod common;
-mod dlpack;
 mod failures;
 mod installations;
 mod interop;
@@ -18,12 +20,10 @@ mod loading;
 mod memory;
 mod mock;
 mod neighbours;
-mod peers;
 mod plans;
 mod rows;
 mod sequences;
 mod serving;
-mod temporaries;
 mod tuning;
 mod waiting;
 mod wheels;

@@ -2,7 +2,10 @@
 
 use anabranch::{Error, Result};
 
-use crate::common::{device, device_with, fails, in_child, let_others_run, read, stall, streams};
+use crate::common::{
+    device, device_with, fails, has_no_events_between_streams, in_child, let_others_run, read,
+    stall, streams,
+};
 
 #[test]
 fn an_auxiliary_stream_starts_after_its_primarys_earlier_work() -> Result<()> {
@@ -88,7 +91,8 @@ fn with_one_worker_stream_the_auxiliary_is_the_primary() -> Result<()> {
     assert_eq!(*aux, main);
     drop(aux);
     assert_eq!(read(&main, &x), [1; 2]);
-    assert_eq!([device.counters().event_records, device.counters().streams], [0, before]);
+    assert!(has_no_events_between_streams(&device));
+    assert_eq!(device.counters().streams, before);
     Ok(())
 }
 

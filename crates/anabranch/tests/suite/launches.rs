@@ -43,6 +43,23 @@ fn the_blocks_of_a_cooperative_kernel_wait_for_each_other() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_only_a_cooperative_grid_may_have_the_resident_blocks_and_no_more() -> Result<()> {
+    let (device, ptx) = (
+        crate::common::gpu(),
+        ".version 7.0\n.target sm_70\n.address_size 64\n.entry k() { ret; }",
+    );
+    let (kernel, s) =
+        (device.kernel::<()>("k").ptx(ptx).cooperative().load()?, device.streams().compute());
+    let most = kernel.resident_blocks(Grid::linear(1, 512))?;
+    // SAFETY: the kernel does nothing.
+    let launch = |blocks| unsafe { s.launch(&kernel, Grid::linear(512 * blocks, 512), ()) };
+    fails(launch(most + 1), "COOPERATIVE_LAUNCH_TOO_LARGE");
+    launch(most)?;
+    s.synchronize()
+}
+
+#[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_the_cpu_runs_the_code_of_a_cooperative_kernel() -> Result<()> {
     let (device, source) = (cpu(), SOURCE.split_once("// The two blocks").unwrap().0);

@@ -44,6 +44,7 @@ mod numbers;
 mod ordering;
 mod owned;
 mod paged;
+mod peers;
 mod pinned;
 mod plans;
 mod prepare;

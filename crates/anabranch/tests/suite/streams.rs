@@ -2,7 +2,10 @@
 
 use anabranch::{Config, Device, Result, StreamMerge};
 
-use crate::common::{Kernels, device, device_with, let_others_run, read, stall, streams};
+use crate::common::{
+    Kernels, device, device_with, has_no_events_between_streams, let_others_run, read, stall,
+    streams,
+};
 
 /// Sends a few batches through the upload, compute, device-to-device and download streams.
 fn pipeline(device: &Device) -> Result<Vec<Vec<i32>>> {
@@ -46,7 +49,7 @@ fn a_merged_stream_costs_no_event() -> Result<()> {
         let x = compute.full(3, 1)?;
         assert_eq!(read(&compute, &copying.duplicate(&x)?), [1; 3]);
         let counters = device.counters();
-        assert_eq!([counters.event_records == 0, counters.waits == 0], [merged; 2]);
+        assert_eq!([has_no_events_between_streams(&device), counters.waits == 0], [merged; 2]);
     }
     Ok(())
 }
@@ -62,7 +65,8 @@ fn one_stream_needs_no_event() -> Result<()> {
         assert_eq!(read(&s, &y), [round + 2; 100]);
     }
     let counters = device.counters();
-    assert_eq!([counters.operations, counters.event_records, counters.waits], [80, 0, 0]);
+    assert_eq!([counters.operations, counters.waits], [80, 0]);
+    assert!(has_no_events_between_streams(&device), "{counters:?}");
     Ok(())
 }
 

@@ -6,7 +6,9 @@ use anabranch::{
     In, Kernel, KernelMistake, Layout, Matmul, Out, OutPaged, Resize, Result, Stream,
 };
 
-use crate::common::{MIB, fails, let_others_run, mapping_device, read, stall, streams};
+use crate::common::{
+    MIB, cpu_with_ptx, fails, let_others_run, mapping_device, read, stall, streams,
+};
 
 /// Each thread sets its word of `y` to that of `x`, plus 1.
 const NEXT: &str = "
@@ -396,5 +398,20 @@ fn watching_kernels_reads_unset_operands_without_a_report() -> Result<()> {
         next(&s, &partly(&s, 4, 3, 1)?, &mut y)?;
         assert_eq!(read(&s, &y.slice(..3)?), [2; 3]);
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_only_a_gpu_counts_as_the_host_for_the_unset_values_of_the_cpu() -> Result<()> {
+    let (gpu, s) = (crate::common::gpu().streams().compute(), cpu_with_ptx().streams().compute());
+    let (mut there, mut x) = (gpu.alloc::<i32>(4)?, s.alloc(4)?);
+    s.copy(&x, &mut there)?;
+    s.copy(&there.slice(..3)?, &mut x.slice_mut(..3)?)?;
+    s.add_scalar(&mut x, 1)?;
+    s.copy(&x.slice(..3)?, &mut there.slice_mut(..3)?).and_then(|()| s.synchronize())?;
+    let copied = s.copy(&x, &mut there).and_then(|()| s.synchronize());
+    fails(copied, "from an unset value has reached the host, at offset 12");
+    fails(gpu.synchronize(), "from an unset value");
     Ok(())
 }

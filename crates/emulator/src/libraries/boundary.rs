@@ -16,7 +16,11 @@ pub type Status<T = ()> = Result<T, u32>;
 /// Runs the body of the exported function `name`, and gives its status, which is `failed` if it panics.
 pub fn enter(name: &'static str, failed: u32, body: impl FnOnce() -> Status) -> u32 {
     let result = catch_unwind(AssertUnwindSafe(|| report::within_call(name, body)));
-    result.unwrap_or(Err(failed)).err().unwrap_or(0)
+    let status = result.unwrap_or(Err(failed)).err().unwrap_or(0);
+    if name.starts_with("cublasLt") {
+        super::lt::logger::log(name, status);
+    }
+    status
 }
 
 pub fn require(condition: bool, status: u32) -> Status {

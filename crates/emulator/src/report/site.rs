@@ -152,7 +152,7 @@ fn bare(name: &str) -> &str {
 }
 
 impl Frame {
-    /// Whether it belongs to CUDA's headers, to the compiler's generated code or to the system's libraries.
+    /// Whether it belongs to CUDA's headers, to bindings of it, to generated code or to the system's libraries.
     fn is_foreign(&self) -> bool {
         const FILES: &[&str] = &[
             "/cuda_runtime.h:",
@@ -164,6 +164,9 @@ impl Frame {
             "/usr/include/",
             "/libc.so",
             "/libstdc++.so",
+            "/rustc/",
+            "/cudarc-0.",
+            "/backend/cuda/sys/",
             "/libcuda.so",
             "/libcudart.so",
             "/libcublas",

@@ -23,11 +23,12 @@ pub struct Update {
     from_node: Handle,
 }
 
+const AUTO_FREE: u64 = 1;
 const UPLOAD: u64 = 2;
 const DEVICE_LAUNCH: u64 = 4;
 
 fn instantiate(out: Out<Handle>, graph: Handle, flags: u64) -> Result {
-    valid(flags < 16 && flags & UPLOAD == 0)?;
+    valid(flags < 16 && flags & UPLOAD == 0 && !flags & (AUTO_FREE | DEVICE_LAUNCH) != 0)?;
     if flags & DEVICE_LAUNCH != 0 {
         return unsupported("a graph that kernels launch");
     }

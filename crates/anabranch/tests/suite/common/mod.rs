@@ -90,6 +90,12 @@ pub fn read<T: Pod>(stream: &Stream, array: &impl AsView<T>) -> Vec<T> {
     stream.to_vec(array).unwrap().wait().unwrap()
 }
 
+/// Whether the device has recorded no event, but for those that the host takes when it waits long for a GPU.
+pub fn has_no_events_between_streams(device: &Device) -> bool {
+    let counters = device.counters();
+    counters.event_records <= if device.is_gpu() { counters.host_waits } else { 0 }
+}
+
 /// Checks that a call failed with a message that has this text.
 #[track_caller]
 pub fn fails<T>(result: Result<T>, text: &str) -> Error {

@@ -4,6 +4,7 @@ mod code;
 mod host;
 pub mod memory;
 mod streams;
+mod temporaries;
 
 use std::ffi::c_void;
 use std::sync::mpsc::{Receiver, Sender, channel};

@@ -1,6 +1,7 @@
 //! cuBLASLt: products with epilogues, and changes of layout. There is one algorithm, which needs no workspace.
 
 mod descriptors;
+pub mod logger;
 mod product;
 
 use self::descriptors::{ALGORITHM, Descriptor, LAYOUT, TRANSFORM};
