@@ -1,4 +1,4 @@
-//! Small programs on the real lanes, events, buffers, pools and CPU queues, under many interleavings
+//! Small programs on the real timelines, events, buffers, pools and CPU queues, under many interleavings
 //! of their threads. The checker also reports a deadlock, and a thread that never ends.
 //!
 //! They use copies and host functions, which a queue's worker runs itself: the checker does not
@@ -198,7 +198,7 @@ fn trimming_unmaps_nothing_that_is_in_use() {
 }
 
 #[test]
-fn auxiliary_streams_on_two_threads_recycle_lanes() {
+fn auxiliary_streams_on_two_threads_recycle_timelines() {
     explore(PAGE, |device| {
         let main = device.streams().compute();
         let work = || {
@@ -214,6 +214,9 @@ fn auxiliary_streams_on_two_threads_recycle_lanes() {
 /// The schedules are random only: the flusher polls a clock, so it would spin while others starve.
 #[test]
 fn held_work_reaches_a_consumer_while_its_producer_goes_on() {
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::Relaxed;
+    static REPLAYED: AtomicU64 = AtomicU64::new(0);
     explore_with(RandomScheduler::new_from_seed(0, SCHEDULES), PAGE, |device| {
         let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
         let (mut x, mut y, mut z) = (a.array_from(&[0])?, a.array_from(&[0])?, a.alloc(1)?);
@@ -227,8 +230,11 @@ fn held_work_reaches_a_consumer_while_its_producer_goes_on() {
             }
         }
         assert_eq!([read(&b, &z)?, read(&b, &y)?], [30, 12]);
+        REPLAYED.fetch_add(device.counters().replayed, Relaxed);
         Ok(())
     });
+    // Only what was held is replayed. In some schedules the flusher sends all of it early.
+    assert!(REPLAYED.load(Relaxed) >= SCHEDULES as u64, "{REPLAYED:?}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ const LARGEST_COPY: usize = 4 << 20;
 pub(crate) struct Step {
     pub operation: Operation,
     pub addresses: SmallVec<[usize; 6]>,
-    /// The arrays to mark before it runs this time. They are no part of a chain.
+    /// New arrays that must be marked as unset before this pass runs the step. A chain does not keep them.
     pub unmarked: Vec<Unmarked>,
 }
 
@@ -33,7 +33,7 @@ impl PartialEq for Step {
 ///
 /// It keeps no CPU kernel alive, since a body may own anything, even its device.
 pub(crate) struct Chain {
-    graph: Option<cuda::Chain>,
+    graph: Option<cuda::ChainGraph>,
     /// They keep the graph's code loaded, and are shared with the replays that a CPU queue has yet to run.
     steps: Arc<Vec<Step>>,
 }
@@ -56,8 +56,9 @@ impl Operation {
         matches!(self, Self::Library { .. })
     }
 
-    /// A hash of what stays the same from one pass of a loop to the next: the kernels, but not the scalars,
-    /// lengths or numbers of blocks. If one operation has been enqueued, no other with its pattern is refused.
+    /// A hash of what stays the same from one pass of a loop to the next: the kernels, but not the scalars, lengths
+    /// or numbers of blocks. It covers all that the device could refuse. So once one operation has been enqueued,
+    /// others with its pattern can be held back without delaying an error.
     ///
     /// `None` if that cannot be promised, or a chain cannot hold the operation.
     #[inline]
@@ -116,7 +117,8 @@ impl Backend {
     /// Makes a chain of `steps`, each of which has a pattern. Nothing runs. It may wait for all streams if
     /// other code has used up the room that the device made.
     pub fn chain(&self, steps: &[Step]) -> Outcome<Chain> {
-        let graph = self.device.cuda().ok().map(|gpu| cuda::Chain::new(gpu, steps)).transpose()?;
+        let graph =
+            self.device.cuda().ok().map(|gpu| cuda::ChainGraph::new(gpu, steps)).transpose()?;
         Ok(Chain { steps: Arc::new(steps.iter().map(Step::for_chain).collect()), graph })
     }
 

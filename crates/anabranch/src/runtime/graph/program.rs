@@ -1,7 +1,6 @@
 //! A recorded tape, made ready to run.
 
 use std::borrow::Cow;
-use std::panic::Location;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -12,11 +11,11 @@ use super::layout::{Layout, Slot};
 use super::progress::Progress;
 use super::schedule::Schedule;
 use crate::backend::{Executable, Node, Operation, Shared};
-use crate::base::error::{Call, ErrorKind, Label, Outcome};
+use crate::base::error::{Call, ErrorKind, Label, Outcome, Place};
 use crate::base::memory::Space;
 use crate::base::sync::{Mutex, Rank};
 use crate::order::Rule;
-use crate::runtime::recording::{Recording, Step, Tape, Use};
+use crate::runtime::recording::{Recording, Tape, TapeStep, Use};
 use crate::runtime::{Access, Buffer, StreamCore};
 
 pub(crate) struct Program {
@@ -24,7 +23,7 @@ pub(crate) struct Program {
     built: Mutex<Option<Built>>,
     /// The call that captured it.
     origin: Call,
-    steps: Vec<Step>,
+    steps: Vec<TapeStep>,
     schedule: Schedule,
     arena: Arc<Arena>,
     slots: Vec<Slot>,
@@ -37,7 +36,7 @@ struct Built {
     executable: Shared<Executable>,
     /// The address of the arena.
     base: usize,
-    /// The blocks that its kernels may touch, on a device that holds them to that.
+    /// The blocks of paged arrays that its kernels were told that they may touch. Only the CPU checks that.
     choices: Choices,
 }
 
@@ -45,8 +44,8 @@ impl Program {
     /// If `in_order`, each step follows the one before it, whatever they read and write.
     pub fn new(origin: Call, mut tape: Tape, arena: Arc<Arena>, in_order: bool) -> Outcome<Self> {
         let mut steps = std::mem::take(&mut tape.steps);
-        let lay_out = |steps: &[Step]| {
-            let building = &arena.device().lanes().graph_building;
+        let lay_out = |steps: &[TapeStep]| {
+            let building = &arena.device().timelines().graph_building;
             building.on(|| Layout::new(origin, &tape.buffers, steps, &arena, in_order))
         };
         let mut layout = lay_out(&steps)?;
@@ -76,13 +75,13 @@ impl Program {
     }
 
     /// The name of each step, and where the program issued it.
-    pub fn steps(&self) -> impl ExactSizeIterator<Item = (&str, &'static Location<'static>)> {
+    pub fn steps(&self) -> impl ExactSizeIterator<Item = (&str, Place)> {
         self.steps.iter().map(|step| (&*step.name, step.location))
     }
 
     /// The step in which the device failed, if a replay's `error` comes from one and it is known.
-    pub fn failed_step(&self, error: &ErrorKind) -> Option<(&str, &'static Location<'static>)> {
-        // A GPU's fault is kept by its driver, and any other by us.
+    pub fn failed_step(&self, error: &ErrorKind) -> Option<(&str, Place)> {
+        // A GPU's fault shows as an error of the driver. Any other fault is recorded in the back end.
         let has_failed = matches!(error, ErrorKind::Driver { .. })
             || self.arena.device().backend().fault().check().is_err();
         self.steps().nth(self.progress.as_ref().filter(|_| has_failed)?.running())
@@ -110,10 +109,8 @@ impl Program {
     pub fn replay(&self, call: Call, stream: &StreamCore) -> Outcome {
         stream.device().check_owns("graph", self.arena.device())?;
         if let Some(recording) = stream.recording() {
-            stream.device().check_caller()?;
             return self.record_steps(stream, &recording);
         }
-        stream.device().check_usable()?;
         let choices = self.footprint.choices();
         let pagings = self.footprint.pagings(&self.slots, &choices)?;
         let (executable, arena) = self.executable(choices)?;
@@ -175,7 +172,7 @@ impl Program {
             self.slots.iter().zip(&self.schedule.offsets).map(start).collect::<Outcome<_>>()?;
         let operations = Vec::from_iter(self.steps.iter().map(|step| with_blocks(step, &choices)));
         let follows_unset = self.arena.device().backend().capabilities().follows_unset;
-        // An empty use follows nothing, not even the earlier users of the temporary's place.
+        // An empty use is ordered after no other step, not even after the earlier users of the temporary's place.
         let temporary = |one: &Use| match self.slots[one.buffer] {
             Slot::Temporary(bytes) if follows_unset && !one.range.is_empty() => {
                 Some((one.buffer, starts[one.buffer]..starts[one.buffer] + bytes))
@@ -195,7 +192,7 @@ impl Program {
             None => device.backend().build(&nodes),
         };
         let executable =
-            Shared::new(device.lanes().graph_building.on(|| device.making_room(build))?);
+            Shared::new(device.timelines().graph_building.on(|| device.making_room(build))?);
         let outdated =
             self.built.lock().replace(Built { executable: executable.clone(), base, choices });
         drop(outdated);
@@ -204,7 +201,7 @@ impl Program {
 }
 
 /// The step's operation, whose paged arguments have the blocks of `choices` if there are any.
-fn with_blocks<'a>(step: &'a Step, choices: &Choices) -> Cow<'a, Operation> {
+fn with_blocks<'a>(step: &'a TapeStep, choices: &Choices) -> Cow<'a, Operation> {
     let mut operation = Cow::Borrowed(&step.operation);
     for &(operand, paged) in &step.paged {
         let Some(choice) = choices.get(paged.selection) else { continue };
