@@ -10,7 +10,8 @@ extern "C" __global__ void rotate(int* x) {
     x[blockIdx.x] = next;
 }
 
-// The two blocks of a cluster exchange their values through shared memory.
+// The two blocks of a cluster exchange their values through shared memory. This and the rest need Hopper.
+#if __CUDA_ARCH__ >= 900
 extern "C" __global__ void exchange(int* x) {
     __shared__ int mine;
     cg::cluster_group cluster = cg::this_cluster();
@@ -60,3 +61,4 @@ extern "C" __global__ void move_tile(const __grid_constant__ Map from, const __g
         : "r"(at), "r"(arrival), "l"(&from), "l"(&to), "r"(16), "r"(8), "r"(0)
         : "memory");
 }
+#endif

@@ -37,16 +37,25 @@ pub fn without<R>(rule: Rule, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Finds a program that gives a wrong result only without `rule`.
+/// What `anabranch emulate` has reported so far, if the tests run under it.
+fn reports() -> String {
+    let file = std::env::var_os("ANABRANCH_EMULATE_REPORTS");
+    file.and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default()
+}
+
+/// Finds a program that gives a wrong result, or gets a report from the emulator, only without `rule`.
 fn catch(rule: Rule) {
     let (config, _turn) = device_under_test();
     let mut rigs = Rigs::new(config, 0);
-    let fails =
-        |(tried, program)| rigs.test(&program).err().map(|problem| (tried, program, problem));
+    let earlier = reports().len();
+    let report = || Some(reports().split_off(earlier)).filter(|new| !new.is_empty());
+    let fails = |(tried, program)| {
+        rigs.test(&program).err().or_else(report).map(|problem| (tried, program, problem))
+    };
     let caught = without(rule, || (1..).zip(tight_seeds().map(generate)).find_map(fails));
     let (tried, program, problem) = caught.unwrap_or_else(|| panic!("{rule:?} was not missed"));
     println!("{rule:?} was caught by program {tried}: {problem}");
-    assert!(problem.contains("should be"), "{problem}");
+    assert!(problem.contains("should be") || report().is_some(), "{problem}");
     assert_eq!(rigs.test(&program), Ok(()));
 }
 
