@@ -2,7 +2,7 @@
 
 use anabranch::{Array, Config, Device, DeviceSelector, Result, Stream};
 
-use crate::common::{MIB, device_with, fails, gpu, mapping_device, read};
+use crate::common::{MIB, device_with, fails, gpu, in_child, mapping_device, read};
 use crate::raw::{cu, status};
 
 /// The number of the last GPU, and whether it and the first can reach each other's memory.
@@ -14,6 +14,11 @@ fn last_gpu() -> (usize, bool) {
         cu!(cuDeviceCanAccessPeer(&raw mut are_peers, 0, count - 1));
     }
     (count as usize - 1, are_peers != 0)
+}
+
+/// Runs a test in a process of its own, since the gate of any other would put off the introduction of peers.
+fn alone(test: impl FnOnce() -> Result<()>) {
+    in_child(&[], || test().unwrap());
 }
 
 fn pair(edit: impl Fn(&mut Config)) -> [Device; 2] {
@@ -40,7 +45,7 @@ fn reaches(s: &Stream, owner: &Stream, x: &Array<u32>) -> Result<bool> {
 }
 
 /// Copies each way, on each device's stream, between all kinds of memory. Each source is overwritten at once.
-/// `is_open` says whether each GPU must reach the other's arrays afterwards, if that is known.
+/// `is_open` says whether one GPU must reach the other's arrays afterwards, if that is known.
 fn copy_every_way(edit: fn(&mut Config), is_open: Option<bool>) -> Result<()> {
     let devices = pair(edit);
     // The later rounds map new pages, and the last maps them where some have been given back.
@@ -62,11 +67,8 @@ fn copy_every_way(edit: fn(&mut Config), is_open: Option<bool>) -> Result<()> {
             assert!(*pinned_y.read()? == values && *pinned_z.read()? == values);
             assert!(read(&target, &y) == values && read(&target, &z) == values);
             if let Some(is_open) = is_open {
-                assert_eq!(
-                    reaches(&target, &source, &x)?,
-                    is_open,
-                    "{len} from {from} by {issuer}"
-                );
+                let either = reaches(&target, &source, &x)? || reaches(&source, &target, &y)?;
+                assert_eq!(either, is_open, "{len} from {from} by {issuer}");
             }
         }
         for device in devices.iter().filter(|_| trims) {
@@ -78,9 +80,11 @@ fn copy_every_way(edit: fn(&mut Config), is_open: Option<bool>) -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_only_peers_copy_directly() -> Result<()> {
-    let (last, are_peers) = last_gpu();
-    copy_every_way(|config| config.without.peer_access = false, Some(last == 0 || are_peers))
+fn gpu_only_peers_copy_directly() {
+    alone(|| {
+        let (last, are_peers) = last_gpu();
+        copy_every_way(|config| config.without.peer_access = false, Some(last == 0 || are_peers))
+    });
 }
 
 #[test]
@@ -97,22 +101,20 @@ fn gpu_only_peers_copy_without_virtual_memory() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_only_peers_are_not_introduced_while_a_gate_is_closed() -> Result<()> {
-    let (last, are_peers) = last_gpu();
-    let [a, b] =
-        pair(|config| config.without.peer_access = false).map(|one| one.streams().compute());
-    let (x, mut y) = (a.array_from(&[7])?, b.alloc(1)?);
-    let gate = a.stall()?;
-    b.copy(&x, &mut y)?;
-    gate.open();
-    assert_eq!((read(&b, &y), reaches(&b, &a, &x)?), (vec![7], last == 0));
-    // The gate of another test puts the introduction off too.
-    let mut is_introduced = || {
-        crate::common::let_others_run();
-        b.copy(&x, &mut y).and_then(|()| reaches(&b, &a, &x)).unwrap()
-    };
-    assert!(!are_peers || (0..1000).any(|_| is_introduced()));
-    Ok(())
+fn gpu_only_peers_are_not_introduced_while_a_gate_is_closed() {
+    alone(|| {
+        let ((last, are_peers), devices) =
+            (last_gpu(), pair(|config| config.without.peer_access = false));
+        let [a, b] = devices.map(|one| one.streams().compute());
+        let (x, mut y) = (a.array_from(&[7])?, b.alloc(1)?);
+        let gate = a.stall()?;
+        b.copy(&x, &mut y)?;
+        gate.open();
+        assert_eq!((read(&b, &y), reaches(&b, &a, &x)?), (vec![7], last == 0));
+        b.copy(&x, &mut y)?;
+        assert_eq!(reaches(&b, &a, &x)?, last == 0 || are_peers);
+        Ok(())
+    });
 }
 
 #[test]
