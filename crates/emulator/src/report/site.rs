@@ -108,7 +108,7 @@ fn return_addresses() -> Vec<usize> {
 }
 
 /// The path of the object file that holds some code, and the address at which that was loaded.
-fn object_of(address: usize) -> Option<(&'static CStr, usize)> {
+pub fn object_of(address: usize) -> Option<(&'static CStr, usize)> {
     // SAFETY: zeros are a valid `Dl_info`. The loader keeps the name for as long as the file is loaded, which
     // outlasts our brief use of it.
     unsafe {
@@ -152,7 +152,7 @@ fn bare(name: &str) -> &str {
 }
 
 impl Frame {
-    /// Whether it belongs to CUDA's headers, to the compiler's generated code or to the system's libraries.
+    /// Whether it belongs to CUDA's headers, to bindings of it, to generated code or to the system's libraries.
     fn is_foreign(&self) -> bool {
         const FILES: &[&str] = &[
             "/cuda_runtime.h:",
@@ -164,6 +164,10 @@ impl Frame {
             "/usr/include/",
             "/libc.so",
             "/libstdc++.so",
+            "/rustc/",
+            "/cudarc-0.",
+            "/backend/cuda/sys/",
+            "/libcuda.so",
             "/libcudart.so",
             "/libcublas",
             "/libcurand.so",

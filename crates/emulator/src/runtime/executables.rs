@@ -7,7 +7,7 @@ use crate::core::{Error, Handle, Result, executable, lock};
 /// `cudaGraphInstantiateParams`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Instantiation {
+pub struct Instantiation {
     flags: u64,
     upload_stream: Stream,
     failed_node: Handle,
@@ -17,17 +17,18 @@ struct Instantiation {
 /// `cudaGraphExecUpdateResultInfo`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Update {
+pub struct Update {
     result: u32,
     node: Handle,
     from_node: Handle,
 }
 
+const AUTO_FREE: u64 = 1;
 const UPLOAD: u64 = 2;
 const DEVICE_LAUNCH: u64 = 4;
 
 fn instantiate(out: Out<Handle>, graph: Handle, flags: u64) -> Result {
-    valid(flags < 16 && flags & UPLOAD == 0)?;
+    valid(flags < 16 && flags & UPLOAD == 0 && !flags & (AUTO_FREE | DEVICE_LAUNCH) != 0)?;
     if flags & DEVICE_LAUNCH != 0 {
         return unsupported("a graph that kernels launch");
     }
