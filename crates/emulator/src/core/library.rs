@@ -60,6 +60,15 @@ impl Call<'_> {
         Ok(within.host.wrapping_sub(within.address))
     }
 
+    /// Reports an operand whose address is no multiple of `alignment`, and gives [`Error::MisalignedAddress`].
+    pub fn check_alignment(&self, address: usize, alignment: usize) -> Result {
+        if address.is_multiple_of(alignment) {
+            return Ok(());
+        }
+        report::misaligned_operand(&self.job.operation.site, address, alignment);
+        Err(Error::MisalignedAddress)
+    }
+
     /// The marks of unset bytes by their addresses in the host, if those are being followed. The routine must
     /// mark what it writes.
     pub fn marks(&self) -> Option<&'static Marks> {

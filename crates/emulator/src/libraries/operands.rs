@@ -76,6 +76,17 @@ impl Memory<'_, '_> {
         })
     }
 
+    /// Checks a 16-bit factor that came from a table, in a product with sums of so many `terms`. cuBLAS cannot see such
+    /// a pointer when it chooses a kernel, so it takes it to be as aligned as the sizes are.
+    pub fn check_tabled_factor(&self, factor: Matrix, terms: usize) -> Result {
+        let is_half = matches!(factor.kind, Type::F16 | Type::BF16);
+        let sizes = terms | factor.steps[1] as usize;
+        match [8, 2].into_iter().find(|&elements| is_half && sizes.is_multiple_of(elements)) {
+            Some(elements) => self.call.check_alignment(factor.address, 2 * elements),
+            None => Ok(()),
+        }
+    }
+
     /// Reads the inputs, and writes what `compute` makes of them to the outputs.
     pub fn apply<const N: usize, const M: usize>(
         &mut self,

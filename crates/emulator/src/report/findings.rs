@@ -179,6 +179,16 @@ pub fn bad_operand(site: &Site, device: usize, address: usize, bytes: usize) {
         .send();
 }
 
+/// A library finds an operand in a table that is not aligned as its documentation demands.
+pub fn misaligned_operand(site: &Site, address: usize, alignment: usize) {
+    let summary = format!("{} is given {address:#x} in a table of pointers", site.call);
+    let advice = format!("For these sizes, each such pointer must be a multiple of {alignment}.");
+    let near = memory::nearest(address);
+    let memory = near.as_ref().and_then(|near| byte(near, address));
+    let parties = vec![Party::calling(site, "is called")];
+    Report { kind: Kind::Misaligned, summary, parties, memory, advice }.send();
+}
+
 /// The PTX machine has found a mistake within a kernel.
 pub fn kernel_fault(operation: &Operation, fault: &Fault) {
     let near = fault.address.and_then(memory::nearest);

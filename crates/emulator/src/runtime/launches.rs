@@ -80,7 +80,13 @@ impl Configuration {
         let device = lock()?.stream(stream.get())?.device;
         let shape = Shape { blocks, threads, shared_bytes, is_cooperative };
         require(device == crate::core::devices::current(), Error::InvalidResourceHandle)?;
-        streams::submit(stream.get(), prepare(kernel, device, shape, arguments)?, Wait::No)
+        match prepare(kernel, device, shape, arguments) {
+            // Version 13 passes on the driver's error for a grid or block that is out of range.
+            Err(Error::InvalidConfiguration) if !registry::IS_VERSION_12.load(Relaxed) => {
+                Err(Error::InvalidValue)
+            }
+            work => streams::submit(stream.get(), work?, Wait::No),
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 
@@ -14,6 +15,9 @@ use crate::core::memory::{self, Allocation};
 use crate::core::modules::{Function, Image};
 use crate::core::{Error, Result, lock};
 use crate::report;
+
+/// Whether the program's kernels were built with CUDA 12.
+pub static IS_VERSION_12: AtomicBool = AtomicBool::new(false);
 
 /// The first line of a text.
 pub const MARK: &CStr = c"// anabranch emulate\n";
@@ -114,6 +118,11 @@ unsafe extern "C" fn __cudaRegisterFatBinary(wrapper: In<Wrapper>) -> usize {
 /// Device code is loaded when it is first used, so the end of its registration needs no work.
 #[unsafe(no_mangle)]
 extern "C" fn __cudaRegisterFatBinaryEnd(_binary: usize) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn __cudaRegisterFatBinaryEnd_abi12(_binary: usize) {
+    IS_VERSION_12.store(true, Relaxed);
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn __cudaUnregisterFatBinary(binary: usize) {

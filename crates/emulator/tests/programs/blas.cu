@@ -63,9 +63,13 @@ struct Product {
 };
 #define SHAPE op(p.a.transposed), op(p.b.transposed), p.m, p.n, p.k
 
+// Where tensor cores may be used, the pointers in a table must be multiples of 16 bytes.
+static const int table_unit = 8;
+
 template <class T, class F, class G, class H> void products(cudaDataType type, int most, F plain, G strided, H batched) {
     FOR(form, 3) {
-        Product p(type, type, type, form ? between(1, 4) : 1, most);
+        int unit = form == 2 && type == CUDA_R_16F ? table_unit : 1;
+        Product p(type, type, type, form ? between(1, 4) : 1, most / unit, coin(), unit);
         const T *alpha = p.f.get<T>(0), *beta = p.f.get<T>(1);
         if (form == 0) OK(plain(handle, SHAPE, alpha, M(p.a), M(p.b), beta, M(p.c)));
         if (form == 1) OK(strided(handle, SHAPE, alpha, M(p.a), p.a.stride, M(p.b), p.b.stride, beta, M(p.c), p.c.stride, p.count));
@@ -79,7 +83,8 @@ template <class T, class F, class G, class H> void products(cudaDataType type, i
 static void mixed_products(cudaDataType in, cudaDataType out, cudaDataType scale, cublasComputeType_t compute) {
     FOR(form, 4) {
         if (form == 3 && compute != CUBLAS_COMPUTE_32F) continue;
-        Product p(in, out, scale, form == 1 || form == 2 ? between(1, 3) : 1, in == CUDA_R_8I ? 3 : 20, coin(), in == CUDA_R_8I ? 16 : 1);
+        int unit = in == CUDA_R_8I ? 16 : form == 2 ? table_unit : 1;
+        Product p(in, out, scale, form == 1 || form == 2 ? between(1, 3) : 1, unit > 1 ? 3 : 20, coin(), unit);
         const void *alpha = p.f.get<void>(0), *beta = p.f.get<void>(1);
 #define X(matrix) matrix.as<void>(), matrix.array.type, matrix.leading
 #define XS(matrix) matrix.pointers<void>(), matrix.array.type, matrix.leading

@@ -28,6 +28,13 @@ struct Layout {
 
 static double gelu(double x) { return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
 
+// Hopper has no 16-bit algorithm that takes a vector for alpha.
+static bool scales_by_vector() {
+    int major = 0;
+    OK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
+    return major == 8;
+}
+
 static void product(cudaDataType type, cublasLtEpilogue_t epilogue, cublasLtPointerMode_t mode = CUBLASLT_POINTER_MODE_HOST) {
     bool plain = epilogue == CUBLASLT_EPILOGUE_DEFAULT && mode <= CUBLASLT_POINTER_MODE_DEVICE;
     bool of_inputs = epilogue >= CUBLASLT_EPILOGUE_BGRADA, by_rows = plain && between(0, 1);
@@ -62,7 +69,9 @@ static void product(cudaDataType type, cublasLtEpilogue_t epilogue, cublasLtPoin
     FOR(i, 4) OK(cublasLtMatmulPreferenceSetAttribute(preference, cublasLtMatmulPreferenceAttributes_t(5 + i), &alignment, 4));
     cublasLtMatmulHeuristicResult_t best;
     int found = 0;
-    OK(cublasLtMatmulAlgoGetHeuristic(handle, description, la, lb, lc, ld, preference, 1, &best, &found));
+    cublasStatus_t search = cublasLtMatmulAlgoGetHeuristic(handle, description, la, lb, lc, ld, preference, 1, &best, &found);
+    if (by_vector && !scales_by_vector()) return (void)GIVES(CUBLAS_STATUS_NOT_SUPPORTED, search);
+    OK(search);
     if (!expect(found == 1 && best.state == 0, "an algorithm for this type and epilogue", __LINE__, type * 1000 + epilogue)) return;
     Number host_alpha(scale, alpha), host_beta(scale, beta);
     OK(cublasLtMatmul(handle, description, on_device || by_vector ? alphas.at(0) : host_alpha.bytes, a.as<void>(), la, b.as<void>(),

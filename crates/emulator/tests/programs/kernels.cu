@@ -58,11 +58,12 @@ __global__ void reverse(int *array, int words) {
 __global__ __launch_bounds__(64) void small() {}
 
 CASE(launches_that_are_refused) {
+    cudaError_t bad_shape = CUDART_VERSION >= 13000 ? cudaErrorInvalidValue : cudaErrorInvalidConfiguration;
     int *a = on_device(0);
-    LAUNCH_GIVES(cudaErrorInvalidConfiguration, fill<<<0, 1>>>(a, 1));
-    LAUNCH_GIVES(cudaErrorInvalidConfiguration, fill<<<1, 1025>>>(a, 1));
-    LAUNCH_GIVES(cudaErrorInvalidConfiguration, fill<<<1, dim3(32, 32, 2)>>>(a, 1));
-    LAUNCH_GIVES(cudaErrorInvalidConfiguration, fill<<<dim3(1, 65536), 1>>>(a, 1));
+    LAUNCH_GIVES(bad_shape, fill<<<0, 1>>>(a, 1));
+    LAUNCH_GIVES(bad_shape, fill<<<1, 1025>>>(a, 1));
+    LAUNCH_GIVES(bad_shape, fill<<<1, dim3(32, 32, 2)>>>(a, 1));
+    LAUNCH_GIVES(bad_shape, fill<<<dim3(1, 65536), 1>>>(a, 1));
     LAUNCH_GIVES(cudaErrorInvalidValue, small<<<1, 65>>>());
     LAUNCH_GIVES(cudaErrorInvalidValue, reverse<<<1, 1024, 65536>>>(a, 16384));
     EQUAL(value_of(a), 0);

@@ -28,6 +28,10 @@ pub fn multiply(
             let a = memory.member((a.used_if(has_product), batches[0]), i)?;
             let b = memory.member((b.used_if(has_product), batches[1]), i)?;
             let c = memory.member((c, batches[2]), i)?;
+            // The rule is documented for products of matrices, and not for those with a vector.
+            if has_product && matches!(batches[0], Batch::Table) && c.columns > 1 {
+                [a, b].iter().try_for_each(|&one| memory.check_tabled_factor(one, a.shape()[1]))?;
+            }
             let in_single = !matches!(c.kind, F64 | I32);
             let inputs = [a, b, c.used_if(beta != 0.0)];
             memory.apply(inputs, [c], |[a, b, c]| [a.times(b, in_single).blend(alpha, beta, c)])?;

@@ -96,3 +96,14 @@ CASE(a_result_for_the_host) {
     OK(cublasScopy(handle, 64, x, 1, y, 1));
     OK(cublasSdot(handle, 64 - fixed, y, 1, y, 1, &dot));  // named
 }
+
+// reports misaligned: multiple of 16
+CASE(a_table_of_halves_that_is_not_aligned) {
+    char *a = (char *)floats(), *members[] = {a + (fixed ? 16 : 4), a, (char *)floats()};
+    void **table = (void **)floats();
+    OK(cudaMemcpy(table, members, sizeof members, cudaMemcpyHostToDevice));
+    OK(cudaDeviceSynchronize());
+    OK(cublasGemmBatchedEx(blas(), CUBLAS_OP_T, CUBLAS_OP_N, 2, 2, 8, &one, table, CUDA_R_16F, 8, table + 1, CUDA_R_16F, 8, &zero,
+                           table + 2, CUDA_R_32F, 2, 1, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+    GIVES(fixed ? cudaSuccess : cudaErrorMisalignedAddress, cudaDeviceSynchronize());
+}
