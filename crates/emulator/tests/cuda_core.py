@@ -3,7 +3,14 @@
 import ctypes
 import sys
 
-from cuda.core import Device, LaunchConfig, LegacyPinnedMemoryResource, Program, ProgramOptions, launch
+from cuda.core import (
+    Device,
+    LaunchConfig,
+    LegacyPinnedMemoryResource,
+    Program,
+    ProgramOptions,
+    launch,
+)
 
 SOURCE = """
 template <typename T> __global__ void count(T *to) { to[threadIdx.x] = threadIdx.x; }
@@ -25,4 +32,6 @@ if sys.argv[1:] != ["unordered"]:
 launch(second, shape, code.get_kernel("twice"), values)
 values.copy_to(result, stream=second)
 device.sync()
-assert sys.argv[1:] or list((ctypes.c_int * 32).from_address(int(result.handle))) == [*range(0, 64, 2)]
+assert sys.argv[1:] or list((ctypes.c_int * 32).from_address(int(result.handle))) == [
+    *range(0, 64, 2)
+]
