@@ -1,6 +1,6 @@
 //! The log of cuBLASLt. It has the calls that fail, and at the highest level all calls. We have no hints to give.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CString, c_char};
 
 use parking_lot::Mutex;
 
@@ -51,13 +51,9 @@ pub fn log(name: &str, status: u32) {
 }
 
 fn open(path: usize) -> Status {
-    const WRITE: &CStr = c"w";
+    require(path != 0, INVALID_VALUE)?;
     // SAFETY: the program vouches for the path.
-    let file = if path == 0 {
-        0
-    } else {
-        unsafe { libc::fopen(path as _, WRITE.as_ptr()) }.expose_provenance()
-    };
+    let file = unsafe { libc::fopen(path as _, c"w".as_ptr()) }.expose_provenance();
     set(file != 0, |logger| logger.file = file)
 }
 
