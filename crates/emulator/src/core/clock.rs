@@ -1,31 +1,31 @@
 //! Vector clocks, which say which operations the program has ordered before another.
 //!
-//! A lane is a chain of operations in which each waits for the one before: a stream, or one path through a
-//! graph. So one number for each lane describes all that an operation comes after.
+//! A timeline is a chain of operations in which each waits for the one before: a stream, or one path through a
+//! graph. So one number for each timeline describes all that an operation comes after.
 
-/// Names an operation by its lane and its place there, counted from 1.
+/// Names an operation by its timeline and its place there, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
-    /// The index of the lane.
-    pub lane: usize,
-    /// The place in the lane.
+    /// The index of the timeline.
+    pub timeline: usize,
+    /// The place in the timeline.
     pub number: u64,
 }
 
-/// For each lane, the last operation that is known to have ended.
+/// For each timeline, the last operation that is known to have ended.
 #[derive(Clone, Debug, Default)]
 pub struct Clock(Vec<u64>);
 
 impl Clock {
     /// Whether the operation is known.
     pub fn has(&self, stamp: Stamp) -> bool {
-        self.0.get(stamp.lane).is_some_and(|&number| number >= stamp.number)
+        self.0.get(stamp.timeline).is_some_and(|&number| number >= stamp.number)
     }
 
-    /// Adds an operation, and so those before it in its lane.
-    pub fn add(&mut self, Stamp { lane, number }: Stamp) {
-        self.0.resize(self.0.len().max(lane + 1), 0);
-        self.0[lane] = self.0[lane].max(number);
+    /// Adds an operation, and so those before it in its timeline.
+    pub fn add(&mut self, Stamp { timeline, number }: Stamp) {
+        self.0.resize(self.0.len().max(timeline + 1), 0);
+        self.0[timeline] = self.0[timeline].max(number);
     }
 
     /// Adds all that another clock knows.

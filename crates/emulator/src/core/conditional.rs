@@ -114,19 +114,19 @@ impl Choice<Flat> {
     pub(super) fn run(&self, job: &mut Job) -> Result {
         let Some(body) = self.choose() else { return Ok(()) };
         let (mut state, node) = (lock()?, job.operation.clone());
-        let (lanes, lane) = (state.take_lanes(body), state.schedule.take_lane());
+        let (timelines, timeline) = (state.take_timelines(body), state.schedule.take_timeline());
         let (stream, site, graph) = (node.stream.clone(), node.site.clone(), node.graph.clone());
-        let origin = Origin { lane, device: node.device, stream, site, graph };
+        let origin = Origin { timeline, device: node.device, stream, site, graph };
         loop {
             let entry = state.issue_within(origin.clone(), &job.clock);
-            let issued = state.issue_steps(body, &lanes, &entry, &origin);
+            let issued = state.issue_steps(body, &timelines, &entry, &origin);
             let end = state.issue(origin.clone(), Work::Marker, &issued);
             schedule::start(&mut state, &end, false);
             schedule::wait_unseen(&mut state, std::slice::from_ref(&end));
             job.clock = end.clock().unwrap_or(&job.clock).clone();
             let has_failed = state.devices[node.device].fault.is_some();
             if self.rule != Rule::While || has_failed || self.choose().is_none() {
-                state.free_lanes(lanes.into_iter().chain([lane]).collect());
+                state.free_timelines(timelines.into_iter().chain([timeline]).collect());
                 return Ok(());
             }
         }

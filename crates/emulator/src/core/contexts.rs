@@ -57,7 +57,7 @@ pub struct Context {
     /// How often the program has retained it, and whether the runtime has.
     retained: (usize, bool),
     pub(super) legacy: Handle,
-    /// The last operation of each of its streams' lanes, until the host has waited for it.
+    /// The last operation of each of its streams' timelines, until the host has waited for it.
     pub(super) tails: HashMap<usize, Arc<Operation>>,
     /// The same for the blocking streams, since the last operation of the legacy stream.
     pub(super) blocking_tails: HashMap<usize, Arc<Operation>>,
@@ -172,11 +172,11 @@ impl State {
 
     /// Makes a marker that is in none of a context's streams.
     fn mark_in(&mut self, context: Handle, after: &[Arc<Operation>]) -> Arc<Operation> {
-        let (lane, device) = (self.schedule.take_lane(), self.contexts[&context].device);
+        let (timeline, device) = (self.schedule.take_timeline(), self.contexts[&context].device);
         let (stream, site) = (Arc::new(Label::Host), Site::default());
-        let origin = Origin { lane, device, stream, site, graph: None };
+        let origin = Origin { timeline, device, stream, site, graph: None };
         let marker = self.issue(origin, Work::Marker, after);
-        self.schedule.free_lane(lane);
+        self.schedule.free_timeline(timeline);
         marker
     }
 

@@ -39,7 +39,7 @@ pub const HEAP_LIMIT: usize = 2;
 
 /// The state of one device.
 pub struct Device {
-    /// The last operation of each lane, until the host has waited for the device.
+    /// The last operation of each timeline, until the host has waited for the device.
     pub(super) tails: HashMap<usize, Arc<Operation>>,
     /// The error of the first operation that failed. Later ones are skipped.
     pub(super) fault: Option<Error>,

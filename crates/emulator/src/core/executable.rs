@@ -1,7 +1,7 @@
 //! Executable graphs: snapshots of graphs that can be launched and updated.
 //!
 //! A launch issues one operation for each node, with the graph's edges as its only order. The nodes are spread
-//! over lanes so that each lane follows a path, and so a missing edge is found as a missing event is.
+//! over timelines so that each timeline follows a path, and so a missing edge is found as a missing event is.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -42,8 +42,8 @@ pub(super) struct Executable {
     flat: Arc<Flat>,
     graph: Handle,
     flags: u64,
-    /// The lane of each step.
-    lanes: Vec<usize>,
+    /// The timeline of each step.
+    timelines: Vec<usize>,
     /// The end of the last launch, which the next one waits for.
     last: Option<Arc<Operation>>,
 }
@@ -158,36 +158,38 @@ impl State {
         let has_other = || self.executables.values().any(|other| other.graph == graph);
         valid(!(self.graphs.get(graph)?.has_unique_nodes() && has_other()))?;
         let flat = Flat::new(&self.graphs, graph)?;
-        let (handle, lanes, flat) = (new_handle(), self.take_lanes(&flat), Arc::new(flat));
-        self.executables.insert(handle, Executable { flat, graph, flags, lanes, last: None });
+        let (handle, timelines, flat) = (new_handle(), self.take_timelines(&flat), Arc::new(flat));
+        self.executables.insert(handle, Executable { flat, graph, flags, timelines, last: None });
         Ok(handle)
     }
 
-    /// Gives each step a lane: that of a dependency that no other step has continued, or else a new one.
-    pub(super) fn take_lanes(&mut self, flat: &Flat) -> Vec<usize> {
-        let (mut lanes, mut is_continued) = (Vec::new(), vec![false; flat.steps.len()]);
+    /// Gives each step a timeline: that of a dependency that no other step has continued, or else a new one.
+    pub(super) fn take_timelines(&mut self, flat: &Flat) -> Vec<usize> {
+        let (mut timelines, mut is_continued) = (Vec::new(), vec![false; flat.steps.len()]);
         for step in &flat.steps {
             let open = step.after.iter().find(|&&place| !is_continued[place]);
             open.inspect(|&&place| is_continued[place] = true);
-            lanes.push(open.map_or_else(|| self.schedule.take_lane(), |&place| lanes[place]));
+            timelines.push(
+                open.map_or_else(|| self.schedule.take_timeline(), |&place| timelines[place]),
+            );
         }
-        lanes
+        timelines
     }
 
-    pub(super) fn free_lanes(&mut self, lanes: BTreeSet<usize>) {
-        lanes.into_iter().for_each(|lane| self.schedule.free_lane(lane));
+    pub(super) fn free_timelines(&mut self, timelines: BTreeSet<usize>) {
+        timelines.into_iter().for_each(|timeline| self.schedule.free_timeline(timeline));
     }
 
     /// Issues an operation for each step, all after `entry`. They name the stream and the launch of `origin`.
     pub(super) fn issue_steps(
         &mut self,
         flat: &Flat,
-        lanes: &[usize],
+        timelines: &[usize],
         entry: &Arc<Operation>,
         origin: &Origin,
     ) -> Vec<Arc<Operation>> {
         let mut issued = Vec::<Arc<Operation>>::new();
-        for (step, &lane) in flat.steps.iter().zip(lanes) {
+        for (step, &timeline) in flat.steps.iter().zip(timelines) {
             let mut after: Vec<_> = step.after.iter().map(|&place| issued[place].clone()).collect();
             after.extend(step.after.is_empty().then(|| entry.clone()));
             if let Action::Wait(event) = step.action
@@ -201,7 +203,7 @@ impl State {
                 _ => Work::Marker,
             };
             let origin =
-                Origin { lane, device: step.device, site: step.site.clone(), ..origin.clone() };
+                Origin { timeline, device: step.device, site: step.site.clone(), ..origin.clone() };
             let operation = self.issue(origin, work, &after);
             if let Action::Record(event) = step.action
                 && let Ok(event) = self.event(event)
@@ -215,8 +217,8 @@ impl State {
 
     /// Launches that have been issued go on.
     pub fn destroy_executable(&mut self, handle: Handle) -> Result {
-        let lanes = self.executables.remove(&handle).ok_or(Error::InvalidValue)?.lanes;
-        self.free_lanes(lanes.into_iter().collect());
+        let timelines = self.executables.remove(&handle).ok_or(Error::InvalidValue)?.timelines;
+        self.free_timelines(timelines.into_iter().collect());
         Ok(())
     }
 
@@ -293,9 +295,9 @@ pub fn launch(handle: Handle, stream: Handle) -> Result {
     let stream = state.resolve(stream)?;
     state.executable(handle)?;
     state.forbid_capture(stream)?;
-    let Executable { flat, flags, lanes, last, .. } = state.executable(handle)?;
-    let (flat, frees_first, lanes, last) =
-        (flat.clone(), *flags & AUTO_FREE != 0, lanes.clone(), last.clone());
+    let Executable { flat, flags, timelines, last, .. } = state.executable(handle)?;
+    let (flat, frees_first, timelines, last) =
+        (flat.clone(), *flags & AUTO_FREE != 0, timelines.clone(), last.clone());
     let mut entry = state.append(stream, Work::Marker, last.as_slice());
     for step in flat.steps.iter().filter(|_| frees_first) {
         if let Action::Allocate(reserved) = &step.action
@@ -310,7 +312,7 @@ pub fn launch(handle: Handle, stream: Handle) -> Result {
     }
     let graph = Some(Arc::new(Site::here()));
     let origin = Origin { graph, ..state.streams[&stream].origin(Site::default()) };
-    let issued = state.issue_steps(&flat, &lanes, &entry, &origin);
+    let issued = state.issue_steps(&flat, &timelines, &entry, &origin);
     let may_share = checks(Check::Host) && flat.may_share_with_host();
     let end = state.append(stream, Work::Keep(flat), &issued);
     state.executable(handle)?.last = Some(end.clone());

@@ -136,8 +136,9 @@ pub fn place(new: Vec<Guard>) {
     signal::install();
     let mut guards = GUARDS.lock();
     for guard in new.into_iter().filter(|guard| guard.allocation.freed.lock().is_none()) {
-        // A later operation of the same lane keeps the pages busy for longer.
-        let key = |one: &Guard| (one.pages.clone(), one.touch.verb, one.touch.operation.stamp.lane);
+        // A later operation of the same timeline keeps the pages busy for longer.
+        let key =
+            |one: &Guard| (one.pages.clone(), one.touch.verb, one.touch.operation.stamp.timeline);
         guards.placed.retain(|old| key(old) != key(&guard));
         guards.placed.push_back(guard);
     }

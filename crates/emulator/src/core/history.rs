@@ -1,7 +1,7 @@
 //! Which operations have touched which bytes of an allocation.
 //!
 //! An operation is entered when it has run, and is compared with those that were entered before. Two conflict
-//! if they share a byte, one writes it, and neither's clock has the other. Each lane has a list in the order
+//! if they share a byte, one writes it, and neither's clock has the other. Each timeline has a list in the order
 //! of its operations, so only the end that the newcomer's clock lacks is read: nothing, in a program that
 //! orders all its work.
 //!
@@ -16,10 +16,10 @@ use super::clock::{Clock, Stamp};
 use super::region::{first_shared, merged};
 use super::schedule::Operation;
 
-/// The entries that the lanes share, and the fewest and the most that one of them gets.
+/// The entries that the timelines share, and the fewest and the most that one of them gets.
 const ENTRIES: usize = 4096;
-const LANE_ENTRIES: (usize, usize) = (16, 512);
-/// The most ranges in all the entries of one lane.
+const TIMELINE_ENTRIES: (usize, usize) = (16, 512);
+/// The most ranges in all the entries of one timeline.
 const RANGES: usize = 1 << 21;
 
 /// What an operation does with some bytes.
@@ -94,7 +94,7 @@ impl Entry {
     }
 }
 
-struct Lane {
+struct Timeline {
     index: usize,
     entries: VecDeque<Entry>,
     /// The number of ranges in all the entries.
@@ -103,7 +103,7 @@ struct Lane {
 
 /// The touches of one allocation that an operation still to end may conflict with.
 #[derive(Default)]
-pub struct History(Vec<Lane>);
+pub struct History(Vec<Timeline>);
 
 impl History {
     /// The entries that conflict with a touch, each with the first bytes that they share.
@@ -113,11 +113,14 @@ impl History {
         clock: &'a Clock,
     ) -> impl Iterator<Item = (&'a Entry, Range<usize>)> {
         let (is_unknown, span) = (|entry: &&Entry| !clock.has(entry.stamp), touch.span());
-        (self.0.iter().flat_map(move |lane| lane.entries.iter().rev().take_while(is_unknown)))
-            .filter(move |entry| entry.span.start < span.end && span.start < entry.span.end)
-            .filter(|entry| touch.verb != Verb::Read || entry.touch.verb != Verb::Read)
-            .filter(|entry| !entry.clock.has(touch.operation.stamp))
-            .filter_map(|entry| Some((entry, first_shared(&entry.touch.ranges, &touch.ranges)?)))
+        (self
+            .0
+            .iter()
+            .flat_map(move |timeline| timeline.entries.iter().rev().take_while(is_unknown)))
+        .filter(move |entry| entry.span.start < span.end && span.start < entry.span.end)
+        .filter(|entry| touch.verb != Verb::Read || entry.touch.verb != Verb::Read)
+        .filter(|entry| !entry.clock.has(touch.operation.stamp))
+        .filter_map(|entry| Some((entry, first_shared(&entry.touch.ranges, &touch.ranges)?)))
     }
 
     /// The clocks of the operations with which a touch may have exchanged a signal through memory.
@@ -135,28 +138,28 @@ impl History {
                 conflicts.push(old.at(vec![bytes]));
             }
         }
-        self.0.retain_mut(|lane| {
-            lane.drop_while(|lane| horizon.has(lane.entries[0].stamp));
-            !lane.entries.is_empty()
+        self.0.retain_mut(|timeline| {
+            timeline.drop_while(|timeline| horizon.has(timeline.entries[0].stamp));
+            !timeline.entries.is_empty()
         });
-        let index = touch.operation.stamp.lane;
-        let at = self.0.iter().position(|lane| lane.index == index).unwrap_or(self.0.len());
+        let index = touch.operation.stamp.timeline;
+        let at = self.0.iter().position(|timeline| timeline.index == index).unwrap_or(self.0.len());
         if at == self.0.len() {
-            self.0.push(Lane { index, entries: VecDeque::new(), ranges: 0 });
+            self.0.push(Timeline { index, entries: VecDeque::new(), ranges: 0 });
         }
-        let most = (ENTRIES / self.0.len()).clamp(LANE_ENTRIES.0, LANE_ENTRIES.1);
-        let lane = &mut self.0[at];
-        lane.drop_while(|lane| lane.ranges > RANGES);
-        lane.ranges += touch.ranges.len();
-        lane.entries.push_back(Entry::new(touch, clock.clone()));
-        if lane.entries.len() > most {
-            lane.fold();
+        let most = (ENTRIES / self.0.len()).clamp(TIMELINE_ENTRIES.0, TIMELINE_ENTRIES.1);
+        let timeline = &mut self.0[at];
+        timeline.drop_while(|timeline| timeline.ranges > RANGES);
+        timeline.ranges += touch.ranges.len();
+        timeline.entries.push_back(Entry::new(touch, clock.clone()));
+        if timeline.entries.len() > most {
+            timeline.fold();
         }
         conflicts
     }
 }
 
-impl Lane {
+impl Timeline {
     fn drop_while(&mut self, condition: impl Fn(&Self) -> bool) {
         while !self.entries.is_empty() && condition(self) {
             self.ranges -= self.entries.pop_front().map_or(0, |entry| entry.touch.ranges.len());

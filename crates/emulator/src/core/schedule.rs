@@ -23,8 +23,8 @@ use crate::report::Site;
 const WORKERS: usize = 128;
 /// A call that finds this many operations pending gives them time to run.
 const BACKLOG: usize = 4096;
-/// Past this many lanes, one is used again even if the host has not waited for it, which may hide a conflict.
-const LANES: usize = 256;
+/// Past this many timelines, one is used again even if the host has not waited for it, which may hide a conflict.
+const TIMELINES: usize = 256;
 
 /// Is signalled when an operation starts or ends.
 static PROGRESS: Condvar = Condvar::new();
@@ -35,7 +35,7 @@ static READY: Condvar = Condvar::new();
 pub struct Operation {
     /// Its place in the order of issue, over all streams.
     pub serial: u64,
-    /// Its place in its lane.
+    /// Its place in its timeline.
     pub stamp: Stamp,
     /// The device that runs it.
     pub device: usize,
@@ -63,10 +63,10 @@ impl Operation {
     }
 }
 
-/// Where an operation comes from, and the lane that it joins.
+/// Where an operation comes from, and the timeline that it joins.
 #[derive(Clone)]
 pub(super) struct Origin {
-    pub lane: usize,
+    pub timeline: usize,
     pub device: usize,
     pub stream: Arc<Label>,
     pub site: Site,
@@ -96,33 +96,33 @@ pub(super) struct Schedule {
     workers: usize,
     idle: usize,
     host: Arc<Clock>,
-    /// The last operation of each lane.
+    /// The last operation of each timeline.
     tips: Vec<Option<Arc<Operation>>>,
-    free_lanes: VecDeque<usize>,
+    free_timelines: VecDeque<usize>,
     /// The last operation that a call lingered for, and when it would have ended had the call taken no time.
     lingered: Option<(u64, Instant)>,
 }
 
 impl Schedule {
-    pub fn take_lane(&mut self) -> usize {
-        let is_free = |&lane: &usize| {
-            self.tips[lane].as_ref().is_none_or(|tip| {
-                tip.ended().is_some() && (self.host.has(tip.stamp) || self.tips.len() >= LANES)
+    pub fn take_timeline(&mut self) -> usize {
+        let is_free = |&timeline: &usize| {
+            self.tips[timeline].as_ref().is_none_or(|tip| {
+                tip.ended().is_some() && (self.host.has(tip.stamp) || self.tips.len() >= TIMELINES)
             })
         };
-        let found = self.free_lanes.iter().position(is_free);
-        found.and_then(|at| self.free_lanes.remove(at)).unwrap_or_else(|| {
+        let found = self.free_timelines.iter().position(is_free);
+        found.and_then(|at| self.free_timelines.remove(at)).unwrap_or_else(|| {
             self.tips.push(None);
             self.tips.len() - 1
         })
     }
 
-    pub fn free_lane(&mut self, lane: usize) {
-        self.free_lanes.push_back(lane);
+    pub fn free_timeline(&mut self, timeline: usize) {
+        self.free_timelines.push_back(timeline);
     }
 
-    pub fn tip(&self, lane: usize) -> Option<Arc<Operation>> {
-        self.tips[lane].clone()
+    pub fn tip(&self, timeline: usize) -> Option<Arc<Operation>> {
+        self.tips[timeline].clone()
     }
 
     pub fn is_known(&self, operation: &Operation) -> bool {
@@ -190,7 +190,7 @@ impl Pending {
 }
 
 impl State {
-    /// Makes an operation that follows its lane's last and those in `after`. [`start`] must be called next.
+    /// Makes an operation that follows its timeline's last and those in `after`. [`start`] must be called next.
     pub(super) fn issue(
         &mut self,
         origin: Origin,
@@ -212,10 +212,11 @@ impl State {
         after: &[Arc<Operation>],
         mut clock: Clock,
     ) -> Arc<Operation> {
-        let (schedule, Origin { lane, device, stream, site, graph }) = (&mut self.schedule, origin);
+        let (schedule, Origin { timeline, device, stream, site, graph }) =
+            (&mut self.schedule, origin);
         schedule.issued += 1;
-        let (serial, tip) = (schedule.issued, schedule.tips[lane].take());
-        let stamp = Stamp { lane, number: tip.as_ref().map_or(0, |tip| tip.stamp.number) + 1 };
+        let (serial, tip) = (schedule.issued, schedule.tips[timeline].take());
+        let stamp = Stamp { timeline, number: tip.as_ref().map_or(0, |tip| tip.stamp.number) + 1 };
         let kernel = match &work {
             Work::Kernel(launch) => Some(launch.function.name.clone()),
             _ => None,
@@ -242,8 +243,8 @@ impl State {
             schedule.ready.extend((new.waits == 0).then_some(serial));
             schedule.pending.insert(serial, new);
         }
-        schedule.tips[lane] = Some(operation.clone());
-        self.devices[device].tails.insert(lane, operation.clone());
+        schedule.tips[timeline] = Some(operation.clone());
+        self.devices[device].tails.insert(timeline, operation.clone());
         operation
     }
 }
@@ -300,10 +301,10 @@ pub(super) fn wait(state: &mut Locked, operations: &[Arc<Operation>]) {
 
 /// Runs work that is in no stream, and so follows just what the host knows.
 pub(super) fn run_alone(mut state: Locked, device: usize, work: Work) -> Result {
-    let (lane, stream) = (state.schedule.take_lane(), Arc::new(Label::Host));
-    let origin = Origin { lane, device, stream, site: Site::here(), graph: None };
+    let (timeline, stream) = (state.schedule.take_timeline(), Arc::new(Label::Host));
+    let origin = Origin { timeline, device, stream, site: Site::here(), graph: None };
     let operation = state.issue(origin, work, &[]);
-    state.schedule.free_lane(lane);
+    state.schedule.free_timeline(timeline);
     start(&mut state, &operation, false);
     wait(&mut state, &[operation]);
     Ok(())

@@ -52,14 +52,14 @@ pub struct Stream {
     /// Its other hints.
     pub attributes: Attributes,
     label: Arc<Label>,
-    lane: usize,
+    timeline: usize,
     pub(super) capture: Option<Member>,
 }
 
 impl Stream {
     pub(super) fn origin(&self, site: Site) -> Origin {
         Origin {
-            lane: self.lane,
+            timeline: self.timeline,
             device: self.device,
             stream: self.label.clone(),
             site,
@@ -102,11 +102,12 @@ impl State {
         is_blocking: bool,
         priority: i32,
     ) -> Handle {
-        let (handle, lane, label) = (new_handle(), self.schedule.take_lane(), Arc::new(label));
+        let (handle, timeline, label) =
+            (new_handle(), self.schedule.take_timeline(), Arc::new(label));
         let (attributes, capture) = Default::default();
         let device = self.contexts[&context].device;
         let stream =
-            Stream { device, context, is_blocking, priority, attributes, label, lane, capture };
+            Stream { device, context, is_blocking, priority, attributes, label, timeline, capture };
         self.streams.insert(handle, stream);
         handle
     }
@@ -114,7 +115,7 @@ impl State {
     pub(super) fn remove_stream(&mut self, handle: Handle) {
         self.leave_capture(handle);
         if let Some(stream) = self.streams.remove(&handle) {
-            self.schedule.free_lane(stream.lane);
+            self.schedule.free_timeline(stream.timeline);
         }
     }
 
@@ -182,12 +183,12 @@ impl State {
     pub(super) fn frontier(&self, handle: Handle) -> Vec<Arc<Operation>> {
         let stream = &self.streams[&handle];
         let context = &self.contexts[&stream.context];
-        let mut frontier = Vec::from_iter(self.schedule.tip(stream.lane));
+        let mut frontier = Vec::from_iter(self.schedule.tip(stream.timeline));
         frontier.extend(context.barrier.clone());
         if handle == context.legacy {
             frontier.extend(context.blocking_tails.values().cloned());
         } else if stream.is_blocking {
-            frontier.extend(self.schedule.tip(self.streams[&context.legacy].lane));
+            frontier.extend(self.schedule.tip(self.streams[&context.legacy].timeline));
         }
         frontier
     }
@@ -199,17 +200,17 @@ impl State {
         work: Work,
         after: &[Arc<Operation>],
     ) -> Arc<Operation> {
-        let Stream { context, is_blocking, lane, .. } = self.streams[&handle];
+        let Stream { context, is_blocking, timeline, .. } = self.streams[&handle];
         // A marker is never in a report, so it is spared the cost of a backtrace.
         let site = if let Work::Marker = work { Site::default() } else { Site::here() };
         let origin = self.streams[&handle].origin(site);
         let operation = self.issue(origin, work, &[&self.frontier(handle), after].concat());
         self.contexts.entry(context).and_modify(|context| {
-            context.tails.insert(lane, operation.clone());
+            context.tails.insert(timeline, operation.clone());
             if handle == context.legacy {
                 context.blocking_tails.clear();
             } else if is_blocking {
-                context.blocking_tails.insert(lane, operation.clone());
+                context.blocking_tails.insert(timeline, operation.clone());
             }
         });
         operation
