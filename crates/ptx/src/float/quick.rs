@@ -76,6 +76,19 @@ pub fn fma_to_odd(x: f32, y: f32, z: f32) -> f32 {
     if excess.abs() > 0.0 && near.to_bits() & 1 == 0 { towards(near, excess) } else { near }
 }
 
+/// `x`·`y` + `z` in `f16`. The product of two such numbers is exact in `f32`, so this needs no wider lanes.
+#[inline(always)]
+pub fn fma_f16(x: u32, y: u32, z: u32) -> u32 {
+    let (product, term) = (from_f16(x) * from_f16(y), from_f16(z));
+    let sum = product + term;
+    let moved = sum - product;
+    let error = (product - (sum - moved)) + (term - moved);
+    // An inexact sum is cut towards zero and made odd, as in `fma_to_odd`.
+    let is_too_large = (error.to_bits() ^ sum.to_bits()) >> 31;
+    let odd = sum.to_bits().wrapping_sub(is_too_large) | 1;
+    to_f16(if error.abs() > 0.0 { f32::from_bits(odd) } else { sum })
+}
+
 /// 2^`x`, within two units of the last place, as a GPU's is.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
@@ -136,8 +149,8 @@ mod tests {
                 assert_eq!(found, exact_fma(F32, words, rounding), "{words:x?} {rounding:?}");
             }
             let halves = words.map(|word| word >> 16);
-            let ([x, y, z], [u, v, w]) = (halves.map(from_f16), halves.map(from_bf16));
-            let found = [to_f16(fma_to_odd(x, y, z)), to_bf16(fma_to_odd(u, v, w))];
+            let ([x, y, z], [u, v, w]) = (halves, halves.map(from_bf16));
+            let found = [fma_f16(x, y, z), to_bf16(fma_to_odd(u, v, w))];
             assert_eq!(found, [F16, Bf16].map(|of| exact_fma(of, halves, Rounding::Nearest)));
             let power = 320.0 * (dice.f32() - 0.5) * [1.0, 0.01][dice.usize(..2)];
             let exact = f64::from(power).exp2() as f32;
