@@ -15,6 +15,8 @@ pub type Status<T = ()> = Result<T, u32>;
 
 /// Runs the body of the exported function `name`, and gives its status, which is `failed` if it panics.
 pub fn enter(name: &'static str, failed: u32, body: impl FnOnce() -> Status) -> u32 {
+    // cuBLAS's header adds this to the names that a program writes.
+    let name = name.split_once("_v2").map_or(name, |(written, _)| written);
     let result = catch_unwind(AssertUnwindSafe(|| report::within_call(name, body)));
     let status = result.unwrap_or(Err(failed)).err().unwrap_or(0);
     if name.starts_with("cublasLt") {

@@ -107,7 +107,8 @@ impl Draft {
         let kernel = operation.and_then(|operation| operation.kernel.as_deref());
         let frames = site.map_or(Vec::new(), |site| site.frames(kernel));
         let place = place.or(frames.first().map(|frame| &*frame.place)).map(str::to_owned);
-        self.places.extend(place.clone());
+        // Two places that are both unknown need not be the same.
+        self.places.extend(place.clone().or_else(|| site.map(Site::key)));
         self.names.extend(place.iter().cloned().chain([name.into()]));
         // The same two kernels can lack a wait at many launches, but a mistake within one is the same in all.
         if matches!(kind, Kind::Unordered | Kind::HostAccess | Kind::UseAfterFree) {

@@ -7,8 +7,8 @@ use std::ffi::{CStr, c_void};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-/// The most return addresses that are kept, ours included.
-const DEPTH: usize = 24;
+/// The most return addresses that are kept. Ours come first, and an unoptimised build has about 30 of those.
+const DEPTH: usize = 64;
 /// The most frames of the program's that a report shows for one call.
 const SHOWN: usize = 4;
 

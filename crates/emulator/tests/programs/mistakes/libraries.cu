@@ -26,7 +26,7 @@ static float *floats(int set = 64) {
     return numbers;
 }
 
-// reports unordered: cublasSgemm
+// reports unordered: cublasSgemm writes
 CASE(two_products_that_share_a_row) {
     float *a = floats(), *c = floats();
     cublasHandle_t upper = blas(new_stream()), lower = blas(new_stream());
