@@ -13,9 +13,8 @@ __global__ void shift(float *values, int count, float by) {
 }
 
 // Each round has its own shape, and takes its memory and launches its kernel in one of several ways.
-static void serve(int thread) {
+static void serve(int thread, cublasHandle_t &blas) {
     cudaStream_t stream = thread ? new_stream() : cudaStreamPerThread;
-    cublasHandle_t blas;
     EQUAL(cublasCreate(&blas), CUBLAS_STATUS_SUCCESS);
     EQUAL(cublasSetStream(blas, stream), CUBLAS_STATUS_SUCCESS);
     for (int round = 0; round < ROUNDS; round++) {
@@ -51,13 +50,15 @@ static void serve(int thread) {
             if (!is_pooled) OK(cudaFree(array));
         OK(cudaFreeHost(host));
     }
-    EQUAL(cublasDestroy(blas), CUBLAS_STATUS_SUCCESS);
 }
 
 CASE(threads_allocate_capture_and_multiply_at_once) {
     std::vector<std::thread> threads;
-    for (int thread = 0; thread < THREADS; thread++) threads.emplace_back(serve, thread);
+    cublasHandle_t handles[THREADS];
+    for (int thread = 0; thread < THREADS; thread++) threads.emplace_back(serve, thread, std::ref(handles[thread]));
     for (std::thread &thread : threads) thread.join();
+    // Destroying a handle waits for the whole device, which would spoil another thread's capture.
+    for (cublasHandle_t blas : handles) EQUAL(cublasDestroy(blas), CUBLAS_STATUS_SUCCESS);
 }
 
 CASE(a_thread_waits_for_work_that_another_issued) {
