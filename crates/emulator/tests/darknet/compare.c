@@ -46,7 +46,7 @@ static void train(network net) {
         for (int i = 0; i < net.batch; i++) {
             int class = uniform() * net.c;
             for (int j = 0; j < net.c; j++) y[i * net.c + j] = j == class;
-            for (int j = 0; j < net.inputs; j++) x[i * net.inputs + j] = uniform() + 0.3 * (j / (net.w * net.h) == class);
+            for (int j = 0; j < net.inputs; j++) x[i * net.inputs + j] = uniform() - 0.5 + (j / (net.w * net.h) == class);
         }
         losses[step] = train_network_datum(net, x, y) / net.batch;
         ++*net.cur_iteration;
@@ -58,7 +58,7 @@ static void train(network net) {
     }
     printf("the loss falls from %g to %g\n", losses[0], losses[STEPS - 1]);
     if (!(losses[STEPS - 1] < losses[0] / 4)) exit(1);
-    settle("losses", losses, STEPS, 1e-2);
+    settle("losses", losses, STEPS, 1e-4);
 }
 
 int main(int count, char **arguments) {
