@@ -4,7 +4,7 @@
 //! They use copies and host functions, which a queue's worker runs itself: the checker does not
 //! control the kernels' pool.
 
-use shuttle::scheduler::{PctScheduler, RandomScheduler, Scheduler};
+use shuttle::scheduler::{PctScheduler, RandomScheduler, Schedule, Scheduler, Task, TaskId};
 
 use crate::base::reentry::InsideOperation;
 use crate::base::sync::thread;
@@ -17,6 +17,26 @@ const PAGE: usize = 2 << 20;
 fn explore(limit: usize, program: fn(&Device) -> Result<()>) {
     explore_with(RandomScheduler::new_from_seed(0, SCHEDULES), limit, program);
     explore_with(PctScheduler::new_from_seed(0, 4, SCHEDULES), limit, program);
+}
+
+/// Lets a thread run for many steps at a time, so that it can fit a whole operation between two steps of another.
+/// It starves no thread for good, which the flusher's loop could not bear.
+struct Bursts(RandomScheduler);
+
+impl Scheduler for Bursts {
+    fn new_execution(&mut self) -> Option<Schedule> {
+        self.0.new_execution()
+    }
+
+    fn next_task(&mut self, ready: &[&Task], last: Option<TaskId>, yields: bool) -> Option<TaskId> {
+        let can_go_on = !yields && ready.iter().any(|task| Some(task.id()) == last);
+        let goes_on = can_go_on && !self.0.next_u64().is_multiple_of(16);
+        if goes_on { last } else { self.0.next_task(ready, last, yields) }
+    }
+
+    fn next_u64(&mut self) -> u64 {
+        self.0.next_u64()
+    }
 }
 
 fn explore_with(
@@ -239,7 +259,7 @@ fn held_work_reaches_a_consumer_while_its_producer_goes_on() {
 
 #[test]
 fn a_thread_that_sends_held_work_takes_back_no_later_operation() {
-    explore_with(RandomScheduler::new_from_seed(0, SCHEDULES), PAGE, |device| {
+    explore_with(Bursts(RandomScheduler::new_from_seed(0, 5 * SCHEDULES)), PAGE, |device| {
         let [a, b] = [(); 2].map(|()| device.new_stream().unwrap());
         let (mut x, mut y, mut z) = (a.array_from(&[0])?, a.array_from(&[0])?, a.alloc::<u32>(1)?);
         for adds in [4, 4, 2] {
