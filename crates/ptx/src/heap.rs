@@ -1,11 +1,13 @@
 //! The memory that kernels take with `malloc`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::RwLock;
+
+use crate::free_ranges::FreeRanges;
 
 /// Allocations start at multiples of this, and so many bytes after each belong to none.
 const GAP: usize = 16;
@@ -21,9 +23,7 @@ pub struct Heap {
 struct State {
     /// The length of each allocation, by its address.
     used: BTreeMap<usize, usize>,
-    /// The free ranges by their addresses, and as pairs of length and address.
-    free: BTreeMap<usize, usize>,
-    by_length: BTreeSet<(usize, usize)>,
+    free: FreeRanges,
 }
 
 impl Default for Heap {
@@ -60,13 +60,11 @@ impl Heap {
             let memory: Box<[AtomicU64]> =
                 bytemuck::try_zeroed_slice_box(self.bytes / 8 + 2).unwrap_or_default();
             let start = memory.as_ptr().expose_provenance().next_multiple_of(GAP);
-            state.release(start, (8 * memory.len()).saturating_sub(GAP) / GAP * GAP);
+            state.free.give(start..start + (8 * memory.len()).saturating_sub(GAP) / GAP * GAP);
             memory
         });
         let needed = bytes.checked_next_multiple_of(GAP)?.checked_add(GAP)?;
-        let (length, start) = *state.by_length.range((needed, 0)..).next()?;
-        state.take(start, length);
-        state.release(start + needed, length - needed);
+        let start = state.free.take(needed)?;
         state.used.insert(start, bytes);
         Some(start)
     }
@@ -75,32 +73,7 @@ impl Heap {
     pub(crate) fn free(&self, address: usize) -> bool {
         let mut state = self.state.write();
         let Some(bytes) = state.used.remove(&address) else { return false };
-        let (mut start, mut end) = (address, address + bytes.next_multiple_of(GAP) + GAP);
-        if let Some(&length) = state.free.get(&end) {
-            state.take(end, length);
-            end += length;
-        }
-        if let Some((&before, &length)) = state.free.range(..start).next_back()
-            && before + length == start
-        {
-            state.take(before, length);
-            start = before;
-        }
-        state.release(start, end - start);
+        state.free.give(address..address + bytes.next_multiple_of(GAP) + GAP);
         true
-    }
-}
-
-impl State {
-    fn take(&mut self, start: usize, length: usize) {
-        self.free.remove(&start);
-        self.by_length.remove(&(length, start));
-    }
-
-    fn release(&mut self, start: usize, length: usize) {
-        if length > 0 {
-            self.free.insert(start, length);
-            self.by_length.insert((length, start));
-        }
     }
 }

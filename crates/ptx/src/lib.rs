@@ -13,6 +13,7 @@ mod checks;
 mod compile;
 mod error;
 mod float;
+mod free_ranges;
 mod heap;
 mod ir;
 mod kernel;
@@ -30,6 +31,7 @@ mod types;
 mod vectors;
 
 pub use error::{Fault, FaultKind, LoadError};
+pub use free_ranges::FreeRanges;
 pub use heap::Heap;
 pub use kernel::Kernel;
 pub use launch::{Allocation, Blocks, Launch, Operand, Outcome, Role, Touched};

@@ -4,10 +4,10 @@
 //! pointer faults. The bytes are at the same offset in a second mapping, which takes memory only where it is
 //! written.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{LazyLock, OnceLock};
 
+use anabranch_ptx::FreeRanges;
 use parking_lot::Mutex;
 
 use super::SETTINGS;
@@ -55,14 +55,7 @@ pub struct Arena {
     /// The addresses that the program sees.
     pub window: Range<usize>,
     backing: usize,
-    free: Mutex<Free>,
-}
-
-#[derive(Default)]
-struct Free {
-    lengths: BTreeMap<usize, usize>,
-    /// Pairs of length and address.
-    by_length: BTreeSet<(usize, usize)>,
+    free: Mutex<FreeRanges>,
 }
 
 static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
@@ -112,40 +105,11 @@ impl Arena {
 
     /// Takes the smallest free range that is long enough.
     pub fn take(&self, bytes: usize) -> Option<usize> {
-        let mut free = self.free.lock();
-        let (length, start) = *free.by_length.range((bytes, 0)..).next()?;
-        free.remove(start, length);
-        free.insert(start + bytes, length - bytes);
-        Some(start)
+        self.free.lock().take(bytes)
     }
 
     /// Frees a range that was taken.
-    pub fn give_back(&self, Range { mut start, mut end }: Range<usize>) {
-        let mut free = self.free.lock();
-        if let Some(&length) = free.lengths.get(&end) {
-            free.remove(end, length);
-            end += length;
-        }
-        if let Some((&before, &length)) = free.lengths.range(..start).next_back()
-            && before + length == start
-        {
-            free.remove(before, length);
-            start = before;
-        }
-        free.insert(start, end - start);
-    }
-}
-
-impl Free {
-    fn remove(&mut self, start: usize, length: usize) {
-        self.lengths.remove(&start);
-        self.by_length.remove(&(length, start));
-    }
-
-    fn insert(&mut self, start: usize, length: usize) {
-        if length > 0 {
-            self.lengths.insert(start, length);
-            self.by_length.insert((length, start));
-        }
+    pub fn give_back(&self, range: Range<usize>) {
+        self.free.lock().give(range);
     }
 }
