@@ -3,6 +3,7 @@
 
 mod bits;
 mod convert;
+mod half;
 mod integer;
 mod real;
 mod rows;

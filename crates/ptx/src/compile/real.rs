@@ -1,6 +1,6 @@
 //! The routines of floating-point arithmetic. The approximate ones are at least as exact as a GPU's.
 
-use super::either;
+use super::{either, half};
 use crate::float::quick::{self, fma_directed, fma_to_odd, from_bf16, to_bf16};
 use crate::float::{Format, Real, Rounding};
 use crate::ir::RealOp;
@@ -9,7 +9,7 @@ use crate::registers::{Routine, lane_by_lane, vectorised};
 pub fn routine(op: RealOp, format: Format, rounding: Rounding) -> Routine {
     match (op, format, rounding) {
         (RealOp::Abs | RealOp::Neg | RealOp::CopySign, ..) => on_sign(op, format),
-        (RealOp::Fma, Format::F16, _) => vectorised(quick::fma_f16),
+        (RealOp::Fma, Format::F16, _) => half::fma(),
         (RealOp::Fma, Format::Bf16, _) => vectorised(|x: u32, y: u32, z: u32| {
             to_bf16(fma_to_odd(from_bf16(x), from_bf16(y), from_bf16(z)))
         }),

@@ -3,7 +3,7 @@
 use super::Rounding;
 
 /// What a GPU makes of any NaN in a 16-bit format.
-const HALF_NAN: u32 = 0x7fff;
+pub const HALF_NAN: u32 = 0x7fff;
 
 /// Takes the low half of a word.
 #[inline(always)]
@@ -79,14 +79,19 @@ pub fn fma_to_odd(x: f32, y: f32, z: f32) -> f32 {
 /// `x`·`y` + `z` in `f16`. The product of two such numbers is exact in `f32`, so this needs no wider lanes.
 #[inline(always)]
 pub fn fma_f16(x: u32, y: u32, z: u32) -> u32 {
-    let (product, term) = (from_f16(x) * from_f16(y), from_f16(z));
+    to_f16(sum_to_odd(from_f16(x) * from_f16(y), from_f16(z)))
+}
+
+/// A sum that is rounded as [`fma_to_odd`] rounds.
+#[inline(always)]
+pub fn sum_to_odd(product: f32, term: f32) -> f32 {
     let sum = product + term;
     let moved = sum - product;
     let error = (product - (sum - moved)) + (term - moved);
-    // An inexact sum is cut towards zero and made odd, as in `fma_to_odd`.
+    // An inexact sum is cut towards zero and made odd.
     let is_too_large = (error.to_bits() ^ sum.to_bits()) >> 31;
     let odd = sum.to_bits().wrapping_sub(is_too_large) | 1;
-    to_f16(if error.abs() > 0.0 { f32::from_bits(odd) } else { sum })
+    if error.abs() > 0.0 { f32::from_bits(odd) } else { sum }
 }
 
 /// 2^`x`, within two units of the last place, as a GPU's is.
