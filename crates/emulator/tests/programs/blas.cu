@@ -346,7 +346,7 @@ static void errors_and_settings() {
     GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSgemm(handle, N, N, 3, 2, 2, &one, p, 2, p, 2, &one, p, 3));
     GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSgemm(handle, N, CUBLAS_OP_T, 2, 3, 2, &one, p, 2, p, 2, &one, p, 2));
     GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSgemm(handle, cublasOperation_t(9), N, 2, 2, 2, &one, p, 2, p, 2, &one, p, 2));
-    GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSgemv(handle, N, 2, 2, &one, p, 2, p, 0, &one, p, 1));
+    GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSgemv(handle, N, 2, 2, &one, p, 1, p, 1, &one, p, 1));
     GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSsyr(handle, cublasFillMode_t(7), 2, &one, p, 1, p, 2));
     GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSetPointerMode(handle, cublasPointerMode_t(5)));
     GIVES(CUBLAS_STATUS_INVALID_VALUE, cublasSetVector(1, 4, &one, 0, p, 1));
