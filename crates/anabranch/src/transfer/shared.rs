@@ -5,11 +5,13 @@
 //! pieces pass through a scratch buffer on the device, and a single operation touches the shared one.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::staging::{SLOT, Slot, download_pieces, upload_pieces};
 use super::{copy, copy_operation};
 use crate::base::error::{Call, Outcome};
 use crate::base::memory::{Space, slice_mut};
+use crate::base::sync::poll_until;
 use crate::runtime::{Access, Buffer, StreamCore, User};
 
 /// `to` is a write of as many bytes.
@@ -48,7 +50,9 @@ fn scratch(call: Call, stream: &StreamCore, bytes: usize) -> Outcome<Option<Arc<
 /// `exchange` gets the offset of each and its bytes there, to fill if `array` is written, or else to read.
 ///
 /// Other threads' work on the stream or the array waits on the host until that operation ends. So it
-/// starts once the earlier work has finished, and does nothing if it may have got behind a gate since.
+/// starts once the earlier work has finished. Work that has got ahead of it since, such as a gate or a
+/// collective, may need one of those threads to go on. If that work lasts, the operation ends with nothing
+/// done, and the next attempt is twice as patient.
 fn in_one_operation(
     call: Call,
     stream: &StreamCore,
@@ -56,6 +60,7 @@ fn in_one_operation(
     mut exchange: impl FnMut(usize, &mut [u8]),
 ) -> Outcome {
     let (device, is_upload) = (stream.device(), array.is_write());
+    let mut patience = Duration::from_millis(1);
     loop {
         let mut earlier = array.buffer.pending(array.range.clone(), is_upload);
         earlier.insert(stream.end(call)?);
@@ -64,8 +69,11 @@ fn in_one_operation(
         let slot = Slot::in_turn(call, device, SLOT)?;
         let staged = slot.memory.0.write();
         let open = stream.open(call.into(), &[array.clone(), staged.clone()], None)?;
-        if device.backend().may_be_stalled() && !open.queue().is_idle()? {
+        let began = Instant::now();
+        poll_until(|| began.elapsed() > patience || open.queue().is_idle().unwrap_or(true));
+        if !open.queue().is_idle()? {
             open.close()?;
+            patience *= 2;
             continue;
         }
         for at in (0..array.range.len()).step_by(SLOT) {

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anabranch::{Array, Device, MemoryLimit, Result, StreamMerge};
 
 use crate::common::{
-    MIB, cpu, device, device_with, fails, let_others_run, read, stall, streams, without_hanging,
+    MIB, blocker, cpu, device, device_with, fails, let_others_run, read, stall, streams,
+    without_hanging,
 };
 
 fn pattern(len: usize) -> Vec<u32> {
@@ -212,6 +213,31 @@ fn a_thread_may_replay_behind_its_gate_while_another_uploads() -> Result<()> {
                 (1..=10).try_for_each(|value| a.upload(&vec![value; LARGE], &mut x))
             })?;
         }
+        Ok(())
+    })
+}
+
+/// The host function stands for any work that ends only once its thread has issued more, such as a collective.
+#[test]
+fn an_upload_that_gets_behind_blocked_work_lets_other_threads_issue() -> Result<()> {
+    without_hanging(|| {
+        let [_, full] = roomy_and_full();
+        let [stream] = streams(&full);
+        let (mut x, mut ends) = (stream.zeros(LARGE)?, stream.zeros(2)?);
+        let graph = full.capture(|s| copy_ends(s, &x, &mut ends))?;
+        stream.upload(&vec![0; LARGE], &mut x).and_then(|()| stream.replay(&graph))?;
+        let (values, gate, (release, block)) = (vec![1; LARGE], stream.stall()?, blocker());
+        std::thread::scope(|scope| {
+            let upload = scope.spawn(|| stream.upload(&values, &mut x));
+            let_others_run();
+            stream.host_function("block", (), move |()| block())?;
+            gate.open();
+            let_others_run();
+            stream.replay(&graph)?;
+            drop(release);
+            upload.join().unwrap()
+        })?;
+        assert!(read(&stream, &x) == values);
         Ok(())
     })
 }

@@ -1,16 +1,14 @@
 //! Threads that share devices, streams or scarce memory all get their turn.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
 use anabranch::{Array, DeviceSelector, Grid, Result, Stream};
 use rayon::prelude::*;
 
 use crate::common::{
-    MIB, block_on, cpu, device, device_with, fails, let_others_run, mapping_device, on_threads,
-    read, stall, streams, without_hanging,
+    MIB, block_on, blocker, cpu, device, device_with, fails, let_others_run, mapping_device,
+    on_threads, read, stall, streams, without_hanging,
 };
 
 #[test]
@@ -168,13 +166,6 @@ fn the_host_gets_to_read_an_array_that_other_threads_keep_writing() -> Result<()
         assert_eq!(host.read()?[0] as usize, replays.into_inner());
         Ok(())
     })
-}
-
-/// A function that blocks until the sender is dropped.
-fn blocker() -> (Sender<()>, impl Fn() + Send + Sync + 'static) {
-    let (release, released) = channel();
-    let released = Mutex::new(released);
-    (release, move || _ = released.lock().unwrap().recv())
 }
 
 #[test]

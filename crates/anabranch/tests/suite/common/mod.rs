@@ -21,7 +21,7 @@ pub use child::{child, in_child, is_child, this_program};
 pub use kernels::Kernels;
 pub use stall::{let_others_run, stall};
 #[allow(unused_imports)]
-pub use threads::{on_threads, without_hanging};
+pub use threads::{blocker, on_threads, without_hanging};
 
 pub const MIB: usize = 1 << 20;
 

@@ -1,6 +1,7 @@
 //! Running a test's work on other threads.
 
-use std::sync::mpsc::channel;
+use std::sync::Mutex;
+use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
 use anabranch::Result;
@@ -20,4 +21,11 @@ pub fn without_hanging(test: fn() -> Result<()>) -> Result<()> {
     std::thread::spawn(move || sender.send(test()));
     let minutes = if std::env::var_os("SUITE_EMULATOR").is_some() { 10 } else { 1 };
     result.recv_timeout(Duration::from_secs(60 * minutes)).expect("the test hung or panicked")
+}
+
+/// A function that blocks until the sender is dropped.
+pub fn blocker() -> (Sender<()>, impl Fn() + Send + Sync + 'static) {
+    let (release, released) = channel();
+    let released = Mutex::new(released);
+    (release, move || _ = released.lock().unwrap().recv())
 }
