@@ -11,6 +11,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::base::config::{MAX_THREADS, setting};
 use crate::base::error::{Call, Outcome, Result, system};
 use crate::base::fork::Process;
+use crate::base::host_pools::HostPools;
 
 thread_local! {
     /// The number of the pool whose kernels this thread runs, or 0.
@@ -35,6 +36,7 @@ struct Threads {
     count: usize,
     /// The threads of each [`Job`], once started.
     started: [Option<Arc<ThreadPool>>; 2],
+    for_host_functions: Arc<HostPools>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,7 +48,8 @@ enum Job {
 impl Threads {
     fn new(count: usize) -> Self {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        Self { count: if count == 0 { cores() } else { count }, started: [None, None] }
+        let count = if count == 0 { cores() } else { count };
+        Self { count, started: [None, None], for_host_functions: Arc::new(HostPools::new(count)) }
     }
 }
 
@@ -91,9 +94,20 @@ impl CpuPool {
         self.started(Job::Kernels)
     }
 
+    /// Runs a user's host function where none of its `rayon` jobs can wait for the device.
+    pub(crate) fn run_host_function(&self, function: impl FnOnce() + Send) -> Outcome {
+        // A CPU graph's nodes are on such threads already. The checker of interleavings knows only its own.
+        if self.runs_kernels_on_this_thread() || cfg!(shuttle) {
+            function();
+            return Ok(());
+        }
+        let pools = self.0.current.lock().for_host_functions.clone();
+        pools.run(function)
+    }
+
     fn started(&self, job: Job) -> Outcome<Arc<ThreadPool>> {
         self.0.process.check()?;
-        let Threads { count, started } = &mut *self.0.current.lock();
+        let Threads { count, started, .. } = &mut *self.0.current.lock();
         if let Some(pool) = &started[job as usize] {
             return Ok(pool.clone());
         }

@@ -7,6 +7,7 @@ pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod fp8;
 pub(crate) mod grid;
+mod host_pools;
 pub(crate) mod memory;
 pub(crate) mod memory_report;
 pub(crate) mod number;

@@ -26,7 +26,7 @@ impl InsideOperation {
     pub fn refuse() -> Outcome {
         match INSIDE.get() {
             true => Err(unsupported(
-                "foreign code and host functions cannot use a device while they run",
+                "foreign code, host functions and a host function's rayon jobs cannot use a device",
             )),
             false => Ok(()),
         }

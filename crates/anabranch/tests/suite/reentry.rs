@@ -1,8 +1,10 @@
 //! Users' code that runs within an operation, and reaches back into the library, never hangs.
 
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Barrier, Mutex};
 
 use anabranch::{ErrorKind, Matmul, Result, Stream};
+use rayon::prelude::*;
 
 use crate::common::{device, device_with, fails, read, without_hanging};
 
@@ -104,6 +106,46 @@ fn foreign_code_may_name_and_describe_its_operands() -> Result<()> {
             })?
         };
         assert!(description.contains("weights"), "{description}");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_jobs_of_a_host_function_are_refused_as_it_is() -> Result<()> {
+    without_hanging(|| {
+        let device = device();
+        let stream = device.streams().compute();
+        let (own, (sender, results)) = (stream.clone(), channel());
+        let wait_twice = |s: &Stream| {
+            s.host_function("join", (), move |()| {
+                _ = sender.send(rayon::join(|| own.synchronize(), || own.synchronize()));
+            })
+        };
+        wait_twice.clone()(&stream)?;
+        stream.replay(&device.capture(wait_twice)?)?;
+        for (first, second) in results.iter().take(2) {
+            fails(first, "cannot");
+            fails(second, "cannot");
+        }
+        stream.synchronize()
+    })
+}
+
+#[test]
+fn a_host_function_fans_out_while_every_thread_of_rayon_waits_for_it() -> Result<()> {
+    without_hanging(|| {
+        let stream = device().streams().compute();
+        let mut sum = stream.device().pinned_from(&[0])?;
+        let gate = stream.stall()?;
+        stream.host_function("sum", &mut sum, |sum| sum[0] = (1..=100).into_par_iter().sum())?;
+        let (gate, all) = (Mutex::new(Some(gate)), Barrier::new(rayon::current_num_threads()));
+        let waits = rayon::broadcast(|_| {
+            all.wait();
+            drop(gate.lock().unwrap().take());
+            stream.synchronize()
+        });
+        waits.into_iter().collect::<Result<()>>()?;
+        assert_eq!(*sum.read()?, [5050]);
         Ok(())
     })
 }

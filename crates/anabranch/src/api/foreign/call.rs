@@ -16,7 +16,8 @@ impl Stream {
     /// Lets other CUDA code enqueue work, which is ordered and captured like any operation.
     ///
     /// `body` runs at once, on this thread, with a device pointer for each operand. It cannot use any
-    /// device through this library. [`Error::other`](crate::Error::other) reports its failures.
+    /// device through this library, and other threads' calls on the stream or the operands wait until it
+    /// ends. [`Error::other`](crate::Error::other) reports its failures.
     ///
     /// In a capture `body` runs only that once. Its scratch memory, and its operands that are
     /// temporaries, pass their memory on once they are dropped. An array that is made in the capture but

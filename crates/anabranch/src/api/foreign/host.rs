@@ -12,8 +12,8 @@ impl Stream {
     /// Runs `function` on another host thread when its turn comes, with the operands as slices.
     ///
     /// On a GPU the operands must be pinned. The function holds up its stream, may be run one at a
-    /// time with those of other streams, and cannot use any device. Nor may it wait for another thread
-    /// that uses one, such as a `rayon` job. If it panics, the device fails.
+    /// time with those of other streams, and cannot use any device. It can fan out with `rayon`, on
+    /// threads of its own that cannot use a device either. If it panics, the device fails.
     ///
     /// A function that is still queued when its device's last handle is dropped runs before the process exits.
     ///
@@ -44,10 +44,10 @@ impl Stream {
                 ));
             }
             let given = accesses.0.iter().map(Access::extent).collect();
+            let pool = self.core.device().cpu_pool().clone();
             let operation = Operation::host_function(name, given, move |at| {
                 // SAFETY: the back end calls this only while the operation runs, with its addresses.
-                function(unsafe { saved.slices(&list, at) });
-                Ok(())
+                pool.run_host_function(|| function(unsafe { saved.slices(&list, at) }))
             });
             // SAFETY: the function gets the accesses as slices, and the host can address them all.
             unsafe { self.core.submit(call.labelled(name), &operation, &accesses.0) }
