@@ -52,7 +52,7 @@ fn scratch(call: Call, stream: &StreamCore, bytes: usize) -> Outcome<Option<Arc<
 /// Other threads' work on the stream or the array waits on the host until that operation ends. So it
 /// starts once the earlier work has finished. Work that has got ahead of it since, such as a gate or a
 /// collective, may need one of those threads to go on. If that work lasts, the operation ends with nothing
-/// done, and the next attempt is twice as patient.
+/// done. Unless a gate may be the cause, the next attempt is twice as patient, so a busy stream gets its turn.
 fn in_one_operation(
     call: Call,
     stream: &StreamCore,
@@ -69,11 +69,12 @@ fn in_one_operation(
         let slot = Slot::in_turn(call, device, SLOT)?;
         let staged = slot.memory.0.write();
         let open = stream.open(call.into(), &[array.clone(), staged.clone()], None)?;
-        let began = Instant::now();
-        poll_until(|| began.elapsed() > patience || open.queue().is_idle().unwrap_or(true));
-        if !open.queue().is_idle()? {
+        let (reached, began) = (open.queue().event()?, Instant::now());
+        open.queue().record(&reached)?;
+        poll_until(|| began.elapsed() > patience || reached.is_done().unwrap_or(true));
+        if !reached.is_done()? {
             open.close()?;
-            patience *= 2;
+            patience *= if device.backend().may_be_stalled() { 1 } else { 2 };
             continue;
         }
         for at in (0..array.range.len()).step_by(SLOT) {
