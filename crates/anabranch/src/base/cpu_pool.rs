@@ -95,14 +95,14 @@ impl CpuPool {
     }
 
     /// Runs a user's host function where none of its `rayon` jobs can wait for the device.
-    pub(crate) fn run_host_function(&self, function: impl FnOnce() + Send) -> Outcome {
-        // A CPU graph's nodes are on such threads already. The checker of interleavings knows only its own.
-        if self.runs_kernels_on_this_thread() || cfg!(shuttle) {
+    pub(crate) fn run_host_function(&self, function: impl FnOnce() + Send + 'static) -> Outcome {
+        // The checker of interleavings knows only its own threads.
+        if cfg!(shuttle) {
             function();
             return Ok(());
         }
         let pools = self.0.current.lock().for_host_functions.clone();
-        pools.run(function)
+        pools.run(Box::new(function))
     }
 
     fn started(&self, job: Job) -> Outcome<Arc<ThreadPool>> {

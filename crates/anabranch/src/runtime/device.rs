@@ -358,13 +358,26 @@ fn standard_timelines(timelines: &Timelines, config: &Config) -> Outcome<Vec<Arc
 
 impl Drop for DeviceCore {
     fn drop(&mut self) {
-        if !self.is_forked() {
-            self.parts.flusher.close();
-            log::debug!("{self} closes after {:?}", self.timelines().counters());
-            self.parts.notifier.close();
-            // SAFETY: nothing uses the parts after this.
-            unsafe { ManuallyDrop::drop(&mut self.parts) };
+        if self.is_forked() {
+            return;
         }
+        // SAFETY: nothing uses the field after this.
+        let parts = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.parts) });
+        let close = move || ManuallyDrop::into_inner(parts).close();
+        // Closing waits for the device's work, and a host function that drops the last handle is part of it.
+        match InsideOperation::refuse() {
+            Ok(()) => close(),
+            Err(_) => _ = std::thread::Builder::new().name("anabranch-closer".into()).spawn(close),
+        }
+    }
+}
+
+impl Parts {
+    fn close(self) {
+        self.flusher.close();
+        let id = &self.timelines.backend.info().id;
+        log::debug!("{id} closes after {:?}", self.timelines.counters());
+        self.notifier.close();
     }
 }
 

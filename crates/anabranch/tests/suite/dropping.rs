@@ -2,11 +2,13 @@
 
 use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Mutex;
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anabranch::{Device, Matmul, Result, Stream};
 
-use crate::common::{Kernels, child, cpu, device, is_child, streams};
+use crate::common::{Kernels, child, cpu, device, is_child, streams, without_hanging};
 
 type Things = Vec<Box<dyn Send>>;
 
@@ -86,6 +88,26 @@ fn printed_by_exit(body: fn() -> Result<()>) -> String {
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
+#[test]
+fn a_host_function_may_drop_the_last_handles_of_its_device() -> Result<()> {
+    without_hanging(|| {
+        let stream = device().streams().compute();
+        let ((give, given), (say, said)) = (channel::<Things>(), channel());
+        let (given, say_later) = (Mutex::new(given), say.clone());
+        let graph = stream.device().capture(|s| s.full(4, 1).map(drop))?;
+        stream.replay(&graph)?;
+        stream.host_function("drop", (), move |()| {
+            drop(given.lock().unwrap().recv());
+            _ = say.send("dropped");
+        })?;
+        stream.host_function("later", (), move |()| _ = say_later.send("later"))?;
+        give.send(vec![Box::new(graph), Box::new(stream)]).unwrap();
+        // The list ends once the device has let go of both functions.
+        assert_eq!(Vec::from_iter(said), ["dropped", "later"]);
+        Ok(())
+    })
+}
+
 fn say_slowly(stream: &Stream, text: &'static str) -> Result<()> {
     stream.host_function(text, (), move |()| {
         std::thread::sleep(Duration::from_millis(100));
@@ -123,7 +145,7 @@ fn a_closed_gate_or_a_blocked_function_of_an_open_device_does_not_prevent_the_ex
 #[test]
 fn a_host_function_may_end_the_process() {
     let printed = printed_by_exit(|| {
-        cpu().streams().compute().host_function("exit", (), |()| {
+        device().streams().compute().host_function("exit", (), |()| {
             std::thread::sleep(Duration::from_millis(100));
             println!("<exiting>");
             std::process::exit(0)

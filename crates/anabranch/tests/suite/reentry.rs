@@ -6,7 +6,7 @@ use std::sync::{Barrier, Mutex};
 use anabranch::{ErrorKind, Matmul, Result, Stream};
 use rayon::prelude::*;
 
-use crate::common::{device, device_with, fails, read, without_hanging};
+use crate::common::{blocker, device, device_with, fails, let_others_run, read, without_hanging};
 
 #[track_caller]
 fn assert_refused(result: Result<()>) {
@@ -124,8 +124,8 @@ fn the_jobs_of_a_host_function_are_refused_as_it_is() -> Result<()> {
         wait_twice.clone()(&stream)?;
         stream.replay(&device.capture(wait_twice)?)?;
         for (first, second) in results.iter().take(2) {
-            fails(first, "cannot");
-            fails(second, "cannot");
+            assert_refused(first);
+            assert_refused(second);
         }
         stream.synchronize()
     })
@@ -147,5 +147,24 @@ fn a_host_function_fans_out_while_every_thread_of_rayon_waits_for_it() -> Result
         waits.into_iter().collect::<Result<()>>()?;
         assert_eq!(*sum.read()?, [5050]);
         Ok(())
+    })
+}
+
+#[test]
+fn jobs_that_a_host_function_leaves_behind_do_not_hold_up_the_next() -> Result<()> {
+    without_hanging(|| {
+        let stream = device().streams().compute();
+        stream.device().cpu_pool().resize(2)?;
+        let mut releases = Vec::new();
+        for _ in 0..5 {
+            let (release, block) = blocker();
+            let block = Mutex::new(Some(block));
+            stream.host_function("spawn", (), move |()| {
+                block.lock().unwrap().take().into_iter().for_each(rayon::spawn);
+                let_others_run();
+            })?;
+            releases.push(release);
+        }
+        stream.synchronize()
     })
 }

@@ -1,5 +1,7 @@
 //! Host functions as operations.
 
+use std::sync::Arc;
+
 use super::operands::{Operands, Saved};
 use crate::api::kernel::Accesses;
 use crate::api::stream::Stream;
@@ -13,7 +15,8 @@ impl Stream {
     ///
     /// On a GPU the operands must be pinned. The function holds up its stream, may be run one at a
     /// time with those of other streams, and cannot use any device. It can fan out with `rayon`, on
-    /// threads of its own that cannot use a device either. If it panics, the device fails.
+    /// threads of its own that cannot use a device either. It must not wait for any other thread that
+    /// uses one, since that thread may be waiting for it. If it panics, the device fails.
     ///
     /// A function that is still queued when its device's last handle is dropped runs before the process exits.
     ///
@@ -45,9 +48,13 @@ impl Stream {
             }
             let given = accesses.0.iter().map(Access::extent).collect();
             let pool = self.core.device().cpu_pool().clone();
+            let bound = Arc::new(move |at: &[usize]| {
+                // SAFETY: this is called only while the operation runs, with its addresses.
+                function(unsafe { saved.slices(&list, at) })
+            });
             let operation = Operation::host_function(name, given, move |at| {
-                // SAFETY: the back end calls this only while the operation runs, with its addresses.
-                pool.run_host_function(|| function(unsafe { saved.slices(&list, at) }))
+                let (bound, at) = (bound.clone(), at.to_vec());
+                pool.run_host_function(move || bound(&at))
             });
             // SAFETY: the function gets the accesses as slices, and the host can address them all.
             unsafe { self.core.submit(call.labelled(name), &operation, &accesses.0) }
