@@ -28,8 +28,8 @@ pub const PRIORITIES: (i32, i32) = (0, -5);
 pub enum Label {
     /// The legacy stream of this device.
     Legacy(usize),
-    /// The default stream of the thread with this id.
-    PerThread(i32),
+    /// The default stream of the thread with this id, on this device.
+    PerThread(i32, usize),
     /// A stream that the program created, counted from 1.
     Created(u64, Site),
     /// No stream: the host does the work itself.
@@ -161,7 +161,8 @@ impl State {
             let found = own.iter().copied().find(|one| self.streams[one].context == context);
             found.unwrap_or_else(|| {
                 // SAFETY: the call only reads the thread's id.
-                let label = Label::PerThread(unsafe { libc::syscall(libc::SYS_gettid) } as i32);
+                let thread = unsafe { libc::syscall(libc::SYS_gettid) } as i32;
+                let label = Label::PerThread(thread, self.streams[&legacy].device);
                 own.push(self.add_stream(label, context, true, 0));
                 own[own.len() - 1]
             })

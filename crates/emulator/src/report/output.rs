@@ -66,7 +66,10 @@ pub(super) fn stream_name(label: &Label) -> String {
     match label {
         Label::Legacy(device) if SETTINGS.gpus > 1 => format!("device {device}'s default stream"),
         Label::Legacy(_) => "the default stream".into(),
-        Label::PerThread(thread) => format!("thread {thread}'s default stream"),
+        Label::PerThread(thread, device) if SETTINGS.gpus > 1 => {
+            format!("thread {thread}'s default stream on device {device}")
+        }
+        Label::PerThread(thread, _) => format!("thread {thread}'s default stream"),
         Label::Created(number, _) => format!("stream {number}"),
         Label::Host => "no stream".into(),
     }

@@ -201,6 +201,16 @@ CASE(a_peer_without_access) {
     produce<<<ALL>>>(a);  // named
 }
 
+// reports unordered: default stream on device 1
+CASE(a_threads_default_stream_on_another_device) {
+    int *a = on_device(0);
+    produce<<<ALL, cudaStreamPerThread>>>(a);  // named
+    if (fixed) OK(cudaDeviceSynchronize());
+    OK(cudaSetDevice(1));
+    OK(cudaDeviceEnablePeerAccess(0, 0));
+    OK(cudaMemsetAsync(a, 0, BYTES, cudaStreamPerThread));  // named
+}
+
 // reports misaligned: produce
 CASE(an_odd_address) {
     produce<<<1, 1>>>((int *)((char *)on_device(0) + (fixed ? 4 : 2)));  // named
