@@ -46,7 +46,7 @@ fn reports() -> String {
 /// Finds a program that gives a wrong result, or gets a report from the emulator, only without `rule`.
 fn catch(rule: Rule) {
     let (config, _turn) = device_under_test();
-    let mut rigs = Rigs::new(config, 0);
+    let mut rigs = Rigs::new(config.clone(), 0);
     let earlier = reports().len();
     let report = || Some(reports().split_off(earlier)).filter(|new| !new.is_empty());
     let fails = |(tried, program)| {
@@ -56,7 +56,9 @@ fn catch(rule: Rule) {
     let (tried, program, problem) = caught.unwrap_or_else(|| panic!("{rule:?} was not missed"));
     println!("{rule:?} was caught by program {tried}: {problem}");
     assert!(problem.contains("should be") || report().is_some(), "{problem}");
-    assert_eq!(rigs.test(&program), Ok(()));
+    // Work that was never flushed is still held by those devices, and would land in the next program.
+    drop(rigs);
+    assert_eq!(Rigs::new(config, 0).test(&program), Ok(()));
 }
 
 macro_rules! caught {
