@@ -12,6 +12,7 @@ use crate::base::config::{MAX_THREADS, setting};
 use crate::base::error::{Call, Outcome, Result, system};
 use crate::base::fork::Process;
 use crate::base::host_pools::HostPools;
+use crate::base::reentry::InsideOperation;
 
 thread_local! {
     /// The number of the pool whose kernels this thread runs, or 0.
@@ -35,7 +36,7 @@ struct Shared {
 struct Threads {
     count: usize,
     /// The threads of each [`Job`], once started.
-    started: [Option<Arc<ThreadPool>>; 2],
+    started: [Option<Arc<ThreadPool>>; 3],
     for_host_functions: Arc<HostPools>,
 }
 
@@ -43,13 +44,19 @@ struct Threads {
 enum Job {
     Kernels,
     Installed,
+    /// Installed from within an operation, which waits for it. These threads may not use a device.
+    InsideOperation,
 }
 
 impl Threads {
     fn new(count: usize) -> Self {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let count = if count == 0 { cores() } else { count };
-        Self { count, started: [None, None], for_host_functions: Arc::new(HostPools::new(count)) }
+        Self {
+            count,
+            started: Default::default(),
+            for_host_functions: Arc::new(HostPools::new(count)),
+        }
     }
 }
 
@@ -83,9 +90,15 @@ impl CpuPool {
     }
 
     /// Runs `work` in the pool, so that its `rayon` calls use the pool's threads.
+    ///
+    /// If the caller is a host function or foreign code, `work` cannot use a device either.
     #[track_caller]
     pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> Result<R> {
-        let job = if self.runs_kernels_on_this_thread() { Job::Kernels } else { Job::Installed };
+        let job = match InsideOperation::refuse() {
+            _ if self.runs_kernels_on_this_thread() => Job::Kernels,
+            Ok(()) => Job::Installed,
+            Err(_) => Job::InsideOperation,
+        };
         Call::run("CpuPool::install", |_| Ok(self.started(job)?.install(work)))
     }
 
@@ -113,12 +126,17 @@ impl CpuPool {
         }
         let (name, number) = match job {
             Job::Kernels => ("cpu", self.0.number),
-            Job::Installed => ("pool", 0),
+            Job::Installed | Job::InsideOperation => ("pool", 0),
         };
         let built = ThreadPoolBuilder::new()
             .num_threads(*count)
             .thread_name(move |index| format!("anabranch-{name}-{index}"))
-            .start_handler(move |_| RUNS_KERNELS_OF.set(number))
+            .start_handler(move |_| {
+                RUNS_KERNELS_OF.set(number);
+                if job == Job::InsideOperation {
+                    std::mem::forget(InsideOperation::enter());
+                }
+            })
             .build()
             .map_err(|error| system("start the CPU pool", error))?;
         Ok(started[job as usize].insert(Arc::new(built)).clone())

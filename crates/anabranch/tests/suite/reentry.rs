@@ -168,3 +168,30 @@ fn jobs_that_a_host_function_leaves_behind_do_not_hold_up_the_next() -> Result<(
         stream.synchronize()
     })
 }
+
+#[test]
+fn work_that_an_operation_installs_in_the_cpu_pool_is_refused_as_the_operation_is() -> Result<()> {
+    fn wait_in_pool(stream: &Stream) -> Result<(Result<()>, Result<()>)> {
+        let wait = || stream.synchronize();
+        stream.device().cpu_pool().install(|| rayon::join(wait, wait))
+    }
+
+    without_hanging(|| {
+        let device = device();
+        let stream = device.streams().compute();
+        let (own, (sender, results)) = (stream.clone(), channel());
+        let install = |s: &Stream| {
+            s.host_function("install", (), move |()| _ = sender.send(wait_in_pool(&own)))
+        };
+        install.clone()(&stream)?;
+        stream.replay(&device.capture(install)?)?;
+        // SAFETY: the body enqueues nothing.
+        let foreign = unsafe { stream.foreign("install", (), |_, _| wait_in_pool(&stream)) };
+        for waits in results.iter().take(2).chain([foreign]) {
+            let (first, second) = waits?;
+            assert_refused(first);
+            assert_refused(second);
+        }
+        wait_in_pool(&stream).and_then(|(first, second)| first.and(second))
+    })
+}
