@@ -18,6 +18,7 @@ mod collective;
 mod cpu;
 mod cuda;
 mod device;
+mod exit;
 mod flag;
 mod foreign;
 mod gates;
@@ -43,6 +44,7 @@ pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce
 pub(crate) use cpu::library::multiply_on_host;
 pub(crate) use cuda::ProfilerRange;
 pub(crate) use device::Backend;
+pub(crate) use exit::{Backlog, wait_at_exit};
 pub(crate) use flag::Flag;
 pub(crate) use gates::ProgramsGate;
 pub(crate) use graph::{Captured, Executable, Node};

@@ -14,7 +14,7 @@ pub(crate) struct Event(pub(super) Either<cpu::Event, cuda::Event>);
 
 impl Queue {
     /// Enqueues `operation`, whose operands start at the addresses `at`. On a GPU this blocks while
-    /// the queue is full.
+    /// the queue is full. The result holds the host functions that a GPU will call, if there are any.
     ///
     /// # Safety
     /// The queue contract. The operation's objects belong to this device, and the caller keeps the

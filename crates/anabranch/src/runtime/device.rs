@@ -7,6 +7,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::host_functions::HostFunctions;
 use super::memory::{Bounds, Ledger, MemoryStats, Pool};
 use super::notifier::{Action, Notifier, WakerSlot};
 use super::owners::Owners;
@@ -34,6 +35,7 @@ pub(crate) struct DeviceCore {
     parts: ManuallyDrop<Parts>,
     pub(super) captures: Captures,
     pub owners: Owners,
+    host_functions: Arc<HostFunctions>,
 }
 
 struct Parts {
@@ -94,7 +96,8 @@ impl DeviceCore {
         };
         let parts = ManuallyDrop::new(parts);
         let (captures, owners) = (Captures::new(), Owners::default());
-        let device = Arc::new(Self { number, config, parts, captures, owners });
+        let host_functions = Arc::default();
+        let device = Arc::new(Self { number, config, parts, captures, owners, host_functions });
         if let Some(session) = trace::process_session(&asked)? {
             device.report_to(session)?;
         }
@@ -195,6 +198,13 @@ impl DeviceCore {
             true => std::mem::forget(value),
             false => _ = self.parts.notifier.add(stamps, Action::Drop(value)),
         }
+    }
+
+    /// Keeps the host functions that a GPU calls in the operation `stamp`, and has the exit wait for them.
+    #[cold]
+    pub(super) fn keep_host_functions(&self, stamp: Stamp, functions: Kept) {
+        let action = Action::Finish(functions, self.host_functions.add());
+        let _ = self.parts.notifier.add(stamp.into(), action);
     }
 
     pub fn counters(&self) -> Counters {
@@ -361,6 +371,7 @@ impl Drop for DeviceCore {
         if self.is_forked() {
             return;
         }
+        self.host_functions.close();
         // SAFETY: nothing uses the field after this.
         let parts = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.parts) });
         let close = move || ManuallyDrop::into_inner(parts).close();

@@ -11,6 +11,7 @@ mod device;
 mod driver_memory;
 mod gate;
 mod graph;
+mod host_functions;
 mod memory;
 mod notifier;
 mod open;

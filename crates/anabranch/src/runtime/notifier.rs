@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::host_functions::Unfinished;
 use super::timelines::Timelines;
 use crate::base::error::{Outcome, system};
 use crate::base::panic::contain;
@@ -30,6 +31,8 @@ pub(super) enum Action {
     Wake(Weak<WakerSlot>),
     /// Drops a value. If the device fails the work may never end, so the value is leaked.
     Drop(Box<dyn Send>),
+    /// Drops host functions as `Drop` would. They count as finished even if the device fails.
+    Finish(Box<dyn Send>, Unfinished),
     /// Parks the timeline with this index.
     Park(u32),
 }
@@ -134,7 +137,7 @@ impl Notifier {
         for (stamps, action) in
             filed.into_values().flat_map(BTreeMap::into_values).flatten().chain(unfiled)
         {
-            if let Action::Drop(_) = action {
+            if let Action::Drop(_) | Action::Finish(..) = action {
                 let _current = timelines.backend.enter();
                 action.take(timelines.wait(&stamps).is_ok());
             }
@@ -250,6 +253,7 @@ impl Action {
             }
             Self::Drop(value) if finished => drop(value),
             Self::Drop(value) => std::mem::forget(value),
+            Self::Finish(functions, _unfinished) => Self::Drop(functions).take(finished),
             Self::Park(_) => {}
         });
     }

@@ -200,7 +200,7 @@ impl StreamCore {
                 .or_else(|cause| self.retry(operation, at, cause))?
         };
         if let Some(kept) = kept {
-            self.device.drop_after(stamp.into(), kept);
+            self.device.keep_host_functions(stamp, kept);
         }
         Ok(())
     }

@@ -122,10 +122,34 @@ fn host_functions_that_are_queued_at_exit_run() {
         say_slowly(&dropped, "first").and_then(|()| say_slowly(&dropped, "second"))?;
         replayed.replay(&replayed.device().capture(|s| say_slowly(s, "in a graph"))?)?;
         drop((dropped, replayed));
-        let open = cpu().streams().compute();
+        let open = device().streams().compute();
         say_slowly(&open, "on an open device").map(|()| std::mem::forget(open))
     });
     for text in ["<first>", "<second>", "<in a graph>", "<on an open device>"] {
+        assert!(printed.contains(text), "{text} is not in {printed}");
+    }
+}
+
+#[test]
+fn the_exit_waits_for_the_host_functions_of_a_device_that_another_thread_closes() {
+    let printed = printed_by_exit(|| {
+        let [inside, beside] = [device(), device()].map(|device| device.streams().compute());
+        let ((give, given), (say, said)) = (channel::<Stream>(), channel());
+        let given = Mutex::new(given);
+        inside.host_function("drop", (), move |()| {
+            drop(given.lock().unwrap().recv());
+            _ = say.send(());
+        })?;
+        // This is longer than the exit waits for an open device.
+        inside.host_function("linger", (), |()| std::thread::sleep(Duration::from_secs(3)))?;
+        say_slowly(&inside, "closed by a host function")?;
+        say_slowly(&beside, "closed by a thread")?;
+        give.send(inside).unwrap();
+        said.recv().unwrap();
+        std::thread::spawn(|| drop(beside));
+        Ok(())
+    });
+    for text in ["<closed by a host function>", "<closed by a thread>"] {
         assert!(printed.contains(text), "{text} is not in {printed}");
     }
 }
@@ -140,6 +164,16 @@ fn a_closed_gate_or_a_blocked_function_of_an_open_device_does_not_prevent_the_ex
         say_slowly(&free, "free")
     });
     assert!(printed.contains("<free>") && !printed.contains("<never>"), "{printed}");
+}
+
+#[test]
+fn a_gate_that_stays_closed_does_not_prevent_the_exit() {
+    let printed = printed_by_exit(|| {
+        let stalled = device().streams().compute();
+        std::mem::forget(stalled.stall()?);
+        say_slowly(&stalled, "never").map(|()| std::mem::forget(stalled))
+    });
+    assert!(!printed.contains("<never>"), "{printed}");
 }
 
 #[test]

@@ -19,6 +19,7 @@ impl Stream {
     /// uses one, since that thread may be waiting for it. If it panics, the device fails.
     ///
     /// A function that is still queued when its device's last handle is dropped runs before the process exits.
+    /// The exit waits for those of an open device too, but gives up after two seconds without progress.
     ///
     /// ```
     /// let device = anabranch::Device::global()?;

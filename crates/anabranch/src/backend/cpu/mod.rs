@@ -4,7 +4,6 @@ mod attention;
 mod builtin;
 mod collective;
 mod execute;
-mod exit;
 mod graph;
 mod hostile;
 pub(super) mod library;

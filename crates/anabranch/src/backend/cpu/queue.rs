@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use super::Cpu;
 use super::hostile::{Dice, Hostile};
-use super::{Cpu, exit};
+use crate::backend::{Backlog, wait_at_exit};
 use crate::base::error::{Outcome, system};
 use crate::base::reentry::InsideOperation;
 use crate::base::sync::{Condvar, Mutex, MutexGuard, Rank, before_waiting, thread};
@@ -20,7 +21,7 @@ type Task = Box<dyn FnMut(&Cpu) -> Outcome + Send>;
 
 pub(crate) struct Queue(Arc<Shared>);
 
-pub(super) struct Shared {
+struct Shared {
     cpu: Arc<Cpu>,
     state: Mutex<State>,
     arrived: Condvar,
@@ -103,7 +104,7 @@ impl Queue {
         state.end_of_host_functions = state.pushed;
         drop(state);
         if is_first {
-            exit::watch(&self.0);
+            wait_at_exit(Arc::<Shared>::downgrade(&self.0));
         }
     }
 
@@ -211,21 +212,6 @@ impl Shared {
         }
     }
 
-    /// False on a thread that the queue may need.
-    pub(super) fn may_be_waited_for(&self) -> bool {
-        self.cpu.check_may_wait().is_ok()
-    }
-
-    pub(super) fn end_of_host_functions(&self) -> u64 {
-        self.state.lock().end_of_host_functions
-    }
-
-    /// How many operations are done, and whether the device has been closed.
-    pub(super) fn progress(&self) -> (u64, bool) {
-        let state = self.state.lock();
-        (state.done, state.is_closed)
-    }
-
     fn pushed(&self) -> u64 {
         self.state.lock().pushed
     }
@@ -250,6 +236,21 @@ impl Shared {
         self.cpu.check_may_wait()?;
         self.wait_until_done(count);
         self.cpu.fault.check()
+    }
+}
+
+impl Backlog for Shared {
+    fn may_be_waited_for(&self) -> bool {
+        self.cpu.check_may_wait().is_ok()
+    }
+
+    fn end_of_host_functions(&self) -> u64 {
+        self.state.lock().end_of_host_functions
+    }
+
+    fn progress(&self) -> (u64, bool) {
+        let state = self.state.lock();
+        (state.done, state.is_closed)
     }
 }
 
