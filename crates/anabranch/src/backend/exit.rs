@@ -1,9 +1,11 @@
 //! Lets the host functions that are still queued run before the process exits.
 //!
-//! Closing a device is not enough for that. The CPU's workers outlive their device, and a GPU may be closing
-//! on another thread than the one that exits. Open devices are given up once none of them makes progress,
-//! because a gate that the exiting thread would have opened may be holding them.
+//! Closing a device waits for its host functions. That leaves those of open devices, and of devices that a
+//! [`Closer`] is closing. Open devices are given up once none of them makes progress, since their work may be
+//! waiting for the exiting thread, or be the reason why the program gives up.
 
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -21,10 +23,41 @@ const PAUSE: Duration = Duration::from_micros(200);
 pub(crate) trait Backlog: Send + Sync {
     /// False on a thread that the operations may need.
     fn may_be_waited_for(&self) -> bool;
-    /// How many operations will be done once the host functions queued so far have run.
+    /// How many operations there are up to the last host function so far.
     fn end_of_host_functions(&self) -> u64;
-    /// How many operations are done, and whether the device's last handle has been dropped.
-    fn progress(&self) -> (u64, bool);
+    /// How many of the first `end` operations have yet to finish.
+    fn unfinished(&self, end: u64) -> u64;
+}
+
+/// How many [`Closer`]s there are.
+static CLOSERS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local!(static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) });
+
+/// Marks a thread of ours that drops values. The exit does not wait for it, so it must not close a device itself.
+pub(crate) fn mark_background_thread() {
+    // The checker of interleavings runs all its threads on one.
+    IS_BACKGROUND.set(cfg!(not(shuttle)));
+}
+
+pub(crate) fn is_background_thread() -> bool {
+    IS_BACKGROUND.get()
+}
+
+/// Stands for a thread of ours that closes a device, because the thread that dropped it could not wait.
+pub(crate) struct Closer(());
+
+impl Closer {
+    pub fn new() -> Self {
+        CLOSERS.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        CLOSERS.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 /// The backlogs that have ever had a host function.
@@ -65,18 +98,14 @@ fn finish_host_functions() {
     let ends = Vec::from_iter(backlogs.iter().map(|backlog| backlog.end_of_host_functions()));
     let (mut least, mut since) = (u64::MAX, Instant::now());
     loop {
-        let (mut left, mut has_closed) = (0, false);
-        for (backlog, end) in backlogs.iter().zip(&ends) {
-            let (done, is_closed) = backlog.progress();
-            left += end.saturating_sub(done);
-            has_closed |= is_closed && done < *end;
-        }
+        let left = backlogs.iter().zip(&ends).map(|(backlog, &end)| backlog.unfinished(end)).sum();
         if left < least {
             (least, since) = (left, Instant::now());
         }
         // Windows ends other threads before it runs the exit handlers of a DLL, and another device's gate may
-        // be holding a closed one.
-        let must_finish = has_closed && cfg!(unix) && !ProgramsGate::exists();
+        // be holding the one that is closing.
+        let is_closing = CLOSERS.load(Ordering::Relaxed) > 0;
+        let must_finish = is_closing && cfg!(unix) && !ProgramsGate::exists();
         if left == 0 || (!must_finish && since.elapsed() > PATIENCE) {
             return;
         }

@@ -42,6 +42,11 @@ impl Drop for ProgramsGate {
 }
 
 impl Backend {
+    /// Whether the device's own work might finish only once the program opens a gate.
+    pub fn may_be_held_by_gate(&self) -> bool {
+        ProgramsGate::exists() && self.has_lowered_flag()
+    }
+
     /// Whether a driver call that waits for all streams might return only once the program opens a gate.
     pub fn may_wait_for_gate(&self) -> bool {
         !self.capabilities().runs_on_host && may_stall_a_gpu() && ProgramsGate::exists()

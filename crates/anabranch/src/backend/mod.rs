@@ -44,7 +44,9 @@ pub(crate) use collective::{Collective, Id, Member, Message, Reduce, Seat, nonce
 pub(crate) use cpu::library::multiply_on_host;
 pub(crate) use cuda::ProfilerRange;
 pub(crate) use device::Backend;
-pub(crate) use exit::{Backlog, wait_at_exit};
+pub(crate) use exit::{
+    Backlog, Closer, is_background_thread, mark_background_thread, wait_at_exit,
+};
 pub(crate) use flag::Flag;
 pub(crate) use gates::ProgramsGate;
 pub(crate) use graph::{Captured, Executable, Node};

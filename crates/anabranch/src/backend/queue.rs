@@ -39,6 +39,13 @@ impl Queue {
         }
     }
 
+    /// Blocks until the host functions that [`enqueue`](Self::enqueue) did not give to its caller have run.
+    pub fn wait_for_host_functions(&self) {
+        if let Either::Cpu(queue) = &self.0 {
+            queue.wait_for_host_functions();
+        }
+    }
+
     /// Gives up the threads of a queue that will not be used for a while. Using it starts them again.
     pub fn stop_threads(&self) {
         if let Either::Cpu(queue) = &self.0 {

@@ -7,15 +7,14 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::host_functions::HostFunctions;
 use super::memory::{Bounds, Ledger, MemoryStats, Pool};
 use super::notifier::{Action, Notifier, WakerSlot};
-use super::owners::Owners;
 use super::recording::Captures;
+use super::tickets::Tickets;
 use super::timed_event::SpareTimers;
 use super::timelines::{Counters, Flusher, Kind, Timeline, Timelines};
 use super::timing::Timers;
-use crate::backend::{Backend, Kept};
+use crate::backend::{Backend, Closer, Kept, is_background_thread};
 use crate::base::config::{Config, MemoryLimit, Observation};
 use crate::base::cpu_pool::CpuPool;
 use crate::base::error::{ErrorKind, Outcome, system, unsupported};
@@ -34,8 +33,10 @@ pub(crate) struct DeviceCore {
     /// Dropped by hand, because a forked child must leak it.
     parts: ManuallyDrop<Parts>,
     pub(super) captures: Captures,
-    pub owners: Owners,
-    host_functions: Arc<HostFunctions>,
+    /// A ticket for each owner of foreign memory whose array is gone, and that is waiting to be dropped.
+    pub owners: Tickets,
+    /// A ticket for each unfinished operation in which a GPU calls host functions.
+    host_functions: Tickets,
 }
 
 struct Parts {
@@ -95,8 +96,7 @@ impl DeviceCore {
             retired: Mutex::new(Rank::Leaf, VecDeque::new()),
         };
         let parts = ManuallyDrop::new(parts);
-        let (captures, owners) = (Captures::new(), Owners::default());
-        let host_functions = Arc::default();
+        let (captures, [owners, host_functions]) = (Captures::new(), Default::default());
         let device = Arc::new(Self { number, config, parts, captures, owners, host_functions });
         if let Some(session) = trace::process_session(&asked)? {
             device.report_to(session)?;
@@ -203,7 +203,7 @@ impl DeviceCore {
     /// Keeps the host functions that a GPU calls in the operation `stamp`, and has the exit wait for them.
     #[cold]
     pub(super) fn keep_host_functions(&self, stamp: Stamp, functions: Kept) {
-        let action = Action::Finish(functions, self.host_functions.add());
+        let action = Action::Finish(functions, self.host_functions.add_for_exit());
         let _ = self.parts.notifier.add(stamp.into(), action);
     }
 
@@ -371,15 +371,22 @@ impl Drop for DeviceCore {
         if self.is_forked() {
             return;
         }
-        self.host_functions.close();
+        // Closing waits for the device's work. This thread may be a part of that, or have a gate to open first.
+        let can_wait = InsideOperation::refuse().is_ok()
+            && !is_background_thread()
+            && self.backend().check_may_wait().is_ok()
+            && !self.backend().may_be_held_by_gate();
         // SAFETY: nothing uses the field after this.
         let parts = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.parts) });
         let close = move || ManuallyDrop::into_inner(parts).close();
-        // Closing waits for the device's work, and a host function that drops the last handle is part of it.
-        match InsideOperation::refuse() {
-            Ok(()) => close(),
-            Err(_) => _ = std::thread::Builder::new().name("anabranch-closer".into()).spawn(close),
+        if can_wait {
+            return close();
         }
+        let closer = Closer::new();
+        let _ = std::thread::Builder::new().name("anabranch-closer".into()).spawn(move || {
+            close();
+            drop(closer);
+        });
     }
 }
 
@@ -388,6 +395,7 @@ impl Parts {
         self.flusher.close();
         let id = &self.timelines.backend.info().id;
         log::debug!("{id} closes after {:?}", self.timelines.counters());
+        self.timelines.wait_for_host_functions();
         self.notifier.close();
     }
 }

@@ -8,8 +8,9 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::host_functions::Unfinished;
+use super::tickets::Ticket;
 use super::timelines::Timelines;
+use crate::backend::mark_background_thread;
 use crate::base::error::{Outcome, system};
 use crate::base::panic::contain;
 use crate::base::sync::{Condvar, Mutex, Rank, thread};
@@ -31,8 +32,8 @@ pub(super) enum Action {
     Wake(Weak<WakerSlot>),
     /// Drops a value. If the device fails the work may never end, so the value is leaked.
     Drop(Box<dyn Send>),
-    /// Drops host functions as `Drop` would. They count as finished even if the device fails.
-    Finish(Box<dyn Send>, Unfinished),
+    /// Drops host functions as `Drop` would. Their ticket is dropped even if the device fails.
+    Finish(Box<dyn Send>, Ticket),
     /// Parks the timeline with this index.
     Park(u32),
 }
@@ -147,6 +148,7 @@ impl Notifier {
 
 impl Shared {
     fn run(&self) {
+        mark_background_thread();
         let (mut pause, mut awaited) = (FIRST_PAUSE, None);
         loop {
             let mut watched = self.watched.lock();
@@ -253,7 +255,7 @@ impl Action {
             }
             Self::Drop(value) if finished => drop(value),
             Self::Drop(value) => std::mem::forget(value),
-            Self::Finish(functions, _unfinished) => Self::Drop(functions).take(finished),
+            Self::Finish(functions, _ticket) => Self::Drop(functions).take(finished),
             Self::Park(_) => {}
         });
     }

@@ -2,13 +2,14 @@
 
 use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::process::Stdio;
 use std::sync::Mutex;
 use std::sync::mpsc::channel;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anabranch::{Device, Matmul, Result, Stream};
 
-use crate::common::{Kernels, child, cpu, device, is_child, streams, without_hanging};
+use crate::common::{Kernels, blocker, child, cpu, device, is_child, streams, without_hanging};
 
 type Things = Vec<Box<dyn Send>>;
 
@@ -83,7 +84,14 @@ fn printed_by_exit(body: fn() -> Result<()>) -> String {
         body().unwrap();
         std::process::exit(0);
     }
-    let output = child().output().unwrap();
+    let mut child = child().stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let start = Instant::now();
+    while child.try_wait().unwrap().is_none() && start.elapsed() < Duration::from_secs(50) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // This ends a child that hangs, which then fails the assertion.
+    child.kill().unwrap();
+    let output = child.wait_with_output().unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
@@ -130,28 +138,83 @@ fn host_functions_that_are_queued_at_exit_run() {
     }
 }
 
+/// Holds up a stream for longer than the exit waits for an open device.
+fn linger(stream: &Stream) -> Result<()> {
+    stream.host_function("linger", (), |()| std::thread::sleep(Duration::from_secs(3)))
+}
+
 #[test]
-fn the_exit_waits_for_the_host_functions_of_a_device_that_another_thread_closes() {
+fn the_exit_waits_for_a_device_that_a_host_function_has_dropped() {
     let printed = printed_by_exit(|| {
-        let [inside, beside] = [device(), device()].map(|device| device.streams().compute());
+        let stream = device().streams().compute();
         let ((give, given), (say, said)) = (channel::<Stream>(), channel());
         let given = Mutex::new(given);
-        inside.host_function("drop", (), move |()| {
+        stream.host_function("drop", (), move |()| {
             drop(given.lock().unwrap().recv());
             _ = say.send(());
         })?;
-        // This is longer than the exit waits for an open device.
-        inside.host_function("linger", (), |()| std::thread::sleep(Duration::from_secs(3)))?;
-        say_slowly(&inside, "closed by a host function")?;
-        say_slowly(&beside, "closed by a thread")?;
-        give.send(inside).unwrap();
+        linger(&stream).and_then(|()| say_slowly(&stream, "last"))?;
+        give.send(stream).unwrap();
         said.recv().unwrap();
-        std::thread::spawn(|| drop(beside));
         Ok(())
     });
-    for text in ["<closed by a host function>", "<closed by a thread>"] {
-        assert!(printed.contains(text), "{text} is not in {printed}");
-    }
+    assert!(printed.contains("<last>"), "{printed}");
+}
+
+#[test]
+fn the_exit_waits_for_a_device_whose_last_handle_a_host_function_owns() {
+    let printed = printed_by_exit(|| {
+        let stream = device().streams().compute();
+        let (own, (release, wait)) = (stream.clone(), blocker());
+        stream.host_function("own", (), move |()| {
+            let _own = &own;
+            wait();
+        })?;
+        linger(&stream).and_then(|()| say_slowly(&stream, "last"))?;
+        drop((stream, release));
+        Ok(())
+    });
+    assert!(printed.contains("<last>"), "{printed}");
+}
+
+#[test]
+fn a_device_may_be_dropped_before_the_gate_that_holds_it_is_opened() {
+    let printed = printed_by_exit(|| {
+        let [source, held] = [cpu(), device()].map(|device| device.streams().compute());
+        let gate = source.stall()?;
+        source.host_function("behind the gate", (), |()| ())?;
+        held.wait_event(&source.record_event()?)?;
+        linger(&held).and_then(|()| say_slowly(&held, "last"))?;
+        drop(held);
+        gate.open();
+        Ok(())
+    });
+    assert!(printed.contains("<last>"), "{printed}");
+}
+
+#[test]
+fn a_host_function_may_end_the_process_while_its_device_closes() {
+    let printed = printed_by_exit(|| {
+        device().streams().compute().host_function("exit", (), |()| {
+            std::thread::sleep(Duration::from_millis(100));
+            println!("<exiting>");
+            std::process::exit(0)
+        })
+    });
+    assert!(printed.contains("<exiting>"), "{printed}");
+}
+
+#[test]
+fn a_thread_may_end_the_process_while_another_is_stuck_closing_a_device() {
+    let printed = printed_by_exit(|| {
+        let stream = device().streams().compute();
+        stream.host_function("block", (), |()| std::thread::sleep(Duration::MAX))?;
+        say_slowly(&stream, "never")?;
+        std::thread::spawn(|| drop(stream));
+        std::thread::sleep(Duration::from_millis(100));
+        Ok(())
+    });
+    assert!(!printed.contains("<never>"), "{printed}");
 }
 
 #[test]
@@ -177,13 +240,17 @@ fn a_gate_that_stays_closed_does_not_prevent_the_exit() {
 }
 
 #[test]
-fn a_host_function_may_end_the_process() {
+fn a_host_function_may_end_the_process_after_dropping_its_device() {
     let printed = printed_by_exit(|| {
-        device().streams().compute().host_function("exit", (), |()| {
-            std::thread::sleep(Duration::from_millis(100));
+        let stream = device().streams().compute();
+        let (give, given) = channel::<Stream>();
+        let given = Mutex::new(given);
+        stream.host_function("exit", (), move |()| {
+            drop(given.lock().unwrap().recv());
             println!("<exiting>");
             std::process::exit(0)
         })?;
+        give.send(stream).unwrap();
         std::thread::sleep(Duration::from_secs(60));
         std::process::abort()
     });

@@ -18,8 +18,9 @@ impl Stream {
     /// threads of its own that cannot use a device either. It must not wait for any other thread that
     /// uses one, since that thread may be waiting for it. If it panics, the device fails.
     ///
-    /// A function that is still queued when its device's last handle is dropped runs before the process exits.
-    /// The exit waits for those of an open device too, but gives up after two seconds without progress.
+    /// Dropping a device's last handle waits for the functions that are still queued. Where it cannot, as in a
+    /// host function, the exit of the process does. For a device that is still open, or a GPU that is still
+    /// waiting for the CPU's work, the exit may give up after two seconds, so that a stuck program can end.
     ///
     /// ```
     /// let device = anabranch::Device::global()?;

@@ -99,7 +99,10 @@ impl Cpu {
         let disposal = self.disposal.get_or_init(|| {
             let (sender, values) = channel();
             let thread = std::thread::Builder::new().name("anabranch-disposal".into());
-            let _ = thread.spawn(move || values.into_iter().for_each(drop));
+            let _ = thread.spawn(move || {
+                super::mark_background_thread();
+                values.into_iter().for_each(drop);
+            });
             sender
         });
         // Without the thread, a leak is better than a hang.

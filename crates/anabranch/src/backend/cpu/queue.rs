@@ -41,8 +41,6 @@ struct State {
     has_worker: bool,
     /// Tells the worker to end once it has no task left.
     stopping: bool,
-    /// Set once the queue has been dropped, with its device.
-    is_closed: bool,
     /// What `pushed` was after the last task that runs a host function, or 0.
     end_of_host_functions: u64,
     /// Present under a hostile schedule.
@@ -108,6 +106,10 @@ impl Queue {
         }
     }
 
+    pub fn wait_for_host_functions(&self) {
+        self.0.wait_until_done(self.0.end_of_host_functions());
+    }
+
     /// Lets a full queue drain by half. A kernel that issues work goes on, since the tasks may need its thread.
     pub fn throttle(&self) {
         let State { pushed, done, .. } = *self.0.state.lock();
@@ -158,7 +160,6 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.0.state.lock().is_closed = true;
         self.stop_worker();
     }
 }
@@ -248,9 +249,8 @@ impl Backlog for Shared {
         self.state.lock().end_of_host_functions
     }
 
-    fn progress(&self) -> (u64, bool) {
-        let state = self.state.lock();
-        (state.done, state.is_closed)
+    fn unfinished(&self, end: u64) -> u64 {
+        end.saturating_sub(self.state.lock().done)
     }
 }
 

@@ -56,6 +56,11 @@ impl Timelines {
         self.check_fault()
     }
 
+    /// Blocks until the CPU's host functions have run. The notifier keeps those of a GPU, and waits for them.
+    pub fn wait_for_host_functions(&self) {
+        self.all.iter().for_each(|(_, timeline)| timeline.queue.wait_for_host_functions());
+    }
+
     /// Whether the operations have finished. Asks the device if need be, but does not block.
     pub fn poll(&self, stamps: &[Stamp]) -> Outcome<bool> {
         self.check_caller()?;
